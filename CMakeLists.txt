@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.25)
+project(moefuse VERSION 0.1.0 LANGUAGES CXX)
+
+set(MOEFUSE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for wherever nvcc is found")
+set(MOEFUSE_OPENBLAS_DIR "" CACHE PATH "A scipy-openblas32 folder to bundle, instead of the system's BLAS")
+option(MOEFUSE_TESTS "Build the C++ tests and the example" OFF)
+option(MOEFUSE_WERROR "Fail on compiler warnings, register spills and serialised WGMMA" OFF)
+option(MOEFUSE_TRAP_ON_HANG "Make a GPU barrier wait of several seconds end in a fault" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+include(GNUInstallDirs)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_library(moefuse SHARED
+  src/api/arguments.cpp
+  src/api/entries.cpp
+  src/api/tensor_reader.cpp
+  src/cpu/backend.cpp
+  src/cpu/gemms.cpp
+  src/cpu/rowwise.cpp
+  src/cpu/sgemm.cpp
+  src/layers/grouped_linear.cpp
+  src/layers/grouped_mlp.cpp)
+add_library(moefuse::moefuse ALIAS moefuse)
+target_include_directories(moefuse
+  PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>
+  PRIVATE src)
+target_compile_definitions(moefuse PRIVATE MOEFUSE_VERSION="${PROJECT_VERSION}")
+set(MOEFUSE_WARNINGS -Wall -Wextra -Wshadow $<$<BOOL:${MOEFUSE_WERROR}>:-Werror>)
+target_compile_options(moefuse PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${MOEFUSE_WARNINGS}>")
+target_link_libraries(moefuse PRIVATE OpenMP::OpenMP_CXX)
+
+# Only the C interface is exported, so the static CUDA runtime cannot clash with PyTorch's.
+target_link_options(moefuse PRIVATE
+  "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" "LINKER:--no-undefined")
+set_target_properties(moefuse PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
+
+include(cmake/blas.cmake)
+include(cmake/cuda.cmake)
+include(cmake/install.cmake)
+
+if(MOEFUSE_TESTS)
+  enable_testing()
+  add_subdirectory(examples/cpp)
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,171 @@
+"""Trains a small byte-level mixture-of-experts language model on any text file.
+
+    python examples/train_lm.py README.md --compare
+
+With --compare, a copy of the model whose experts are a plain PyTorch loop trains on the same
+batches, and both losses are printed. A GPU computes in BF16 over FP32 parameters, a CPU in FP32.
+"""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import moefuse
+
+BYTE_VALUES = 256
+BALANCE_WEIGHT = 0.01
+
+# (x, w1, w2, counts, probs) -> y, for rows sorted by expert.
+Experts = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+
+def plain_experts(x: Tensor, w1: Tensor, w2: Tensor, counts: Tensor, probs: Tensor) -> Tensor:
+    """What moefuse.grouped_mlp replaces."""
+    sizes = counts.tolist()
+    outputs = []
+    for rows, scale, first, second in zip(x.split(sizes), probs.split(sizes), w1, w2, strict=True):
+        gate, up = F.linear(rows, first).chunk(2, dim=-1)
+        outputs.append(F.linear(F.silu(gate) * up * scale[:, None], second))
+    return torch.cat(outputs)
+
+
+@dataclass(frozen=True)
+class Size:
+    layers: int = 2
+    hidden: int = 128
+    heads: int = 4
+    experts: int = 8
+    top_k: int = 2
+    expert_size: int = 128
+    context: int = 64
+    batch: int = 16
+
+
+class Mixture(nn.Module):
+    def __init__(self, size: Size, experts: Experts) -> None:
+        super().__init__()
+        count, hidden, width = size.experts, size.hidden, size.expert_size
+        self.experts, self.top_k = experts, size.top_k
+        self.router = nn.Linear(hidden, count, bias=False)
+        self.w1 = nn.Parameter(torch.randn(count, 2 * width, hidden) * hidden**-0.5)
+        self.w2 = nn.Parameter(torch.randn(count, hidden, width) * width**-0.5)
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """From [T, H] to [T, H], and a loss that keeps the experts evenly busy."""
+        scores = self.router(tokens).float().softmax(dim=-1)
+        probs, expert_ids = (part.flatten() for part in scores.topk(self.top_k))
+
+        # One row for each of a token's experts, sorted by expert. The counts stay on the device.
+        order = expert_ids.argsort(stable=True)
+        counts = expert_ids.new_zeros(len(self.w1))
+        counts.scatter_add_(0, expert_ids, torch.ones_like(expert_ids))
+        rows = self.experts(tokens[order // self.top_k], self.w1, self.w2, counts, probs[order])
+
+        mixed = rows[order.argsort()].unflatten(0, (-1, self.top_k)).sum(dim=1)
+        imbalance = len(counts) * (counts / len(order) * scores.mean(dim=0)).sum()
+        return mixed, imbalance
+
+
+class Block(nn.Module):
+    def __init__(self, size: Size, experts: Experts) -> None:
+        super().__init__()
+        self.heads = size.heads
+        self.attention_norm, self.mixture_norm = nn.RMSNorm(size.hidden), nn.RMSNorm(size.hidden)
+        self.qkv = nn.Linear(size.hidden, 3 * size.hidden, bias=False)
+        self.project = nn.Linear(size.hidden, size.hidden, bias=False)
+        self.mixture = Mixture(size, experts)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
+        attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
+        x = x + self.project(attended.transpose(1, 2).flatten(2))
+        mixed, imbalance = self.mixture(self.mixture_norm(x).flatten(0, 1))
+        return x + mixed.view_as(x), imbalance
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, size: Size, experts: Experts) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(BYTE_VALUES, size.hidden)
+        self.positions = nn.Parameter(torch.zeros(size.context, size.hidden))
+        self.blocks = nn.ModuleList(Block(size, experts) for _ in range(size.layers))
+        self.head = nn.Sequential(nn.RMSNorm(size.hidden), nn.Linear(size.hidden, BYTE_VALUES))
+
+    def forward(self, windows: Tensor) -> tuple[Tensor, Tensor]:
+        """From [batch, context + 1] bytes to the loss in nats per byte, and the balance loss."""
+        x = self.embed(windows[:, :-1]) + self.positions
+        imbalance = x.new_zeros(())
+        for block in self.blocks:
+            x, own_imbalance = block(x)
+            imbalance = imbalance + own_imbalance
+        return F.cross_entropy(self.head(x).flatten(0, 1), windows[:, 1:].flatten()), imbalance
+
+
+class Trainer:
+    def __init__(self, size: Size, experts: Experts, device: torch.device) -> None:
+        torch.manual_seed(0)  # every trainer starts from the same weights
+        self.model = LanguageModel(size, experts).to(device)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=2e-3)
+
+    def step(self, windows: Tensor) -> Tensor:
+        with torch.autocast("cuda", torch.bfloat16, enabled=windows.is_cuda):
+            loss, imbalance = self.model(windows)
+        self.optimizer.zero_grad()
+        (loss + BALANCE_WEIGHT * imbalance).backward()
+        self.optimizer.step()
+        return loss.detach()
+
+
+def train(text: bytes, size: Size, device: torch.device, steps: int, compare: bool) -> None:
+    trainers = {"moefuse": Trainer(size, moefuse.grouped_mlp, device)}
+    if compare:
+        trainers["pytorch"] = Trainer(size, plain_experts, device)
+    all_windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, size.context + 1, 1)
+    generator = torch.Generator().manual_seed(0)
+
+    print(f"Mean loss in nats per byte, on {device}")
+    print(f"{'step':>6}", *(f"{name:>9}" for name in trainers))
+    losses = []
+    for step in range(1, steps + 1):
+        chosen = torch.randint(len(all_windows), (size.batch,), generator=generator)
+        windows = all_windows[chosen].to(device, torch.long)
+        losses.append(torch.stack([trainer.step(windows) for trainer in trainers.values()]))
+        if step % max(1, steps // 10) == 0 or step == steps:
+            means = torch.stack(losses).mean(dim=0).tolist()
+            print(f"{step:6}", *(f"{mean:9.4f}" for mean in means), flush=True)
+            losses.clear()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("text", type=Path, help="any file; it is read as bytes")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--compare", action="store_true", help="train plain PyTorch beside it")
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    arguments = parser.parse_args()
+
+    size, report = Size(), moefuse.describe_device(arguments.device)
+    try:
+        text = arguments.text.read_bytes()
+    except OSError as error:
+        parser.error(f"{arguments.text}: {error.strerror}")
+    if len(text) <= size.context:
+        parser.error(f"{arguments.text}: expected more than {size.context} bytes, got {len(text)}")
+    if arguments.steps < 1:
+        parser.error(f"--steps: expected at least 1, got {arguments.steps}")
+    if report.kernels is None:
+        parser.error(f"no kernels for {arguments.device}: {report.reason}; try --device cpu")
+    train(text, size, torch.device(arguments.device), arguments.steps, arguments.compare)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,193 @@
+/* moefuse: the expert MLP of mixture-of-experts models, forward and backward, on CPUs and GPUs.
+ *
+ * Sizes: E experts, R rows, H hidden size, F expert size. Rows are sorted by expert: expert e owns
+ * the next counts[e] of them. Rows past the sum of the counts are spare: they are never read, and
+ * they are zero in every result.
+ *
+ * A pass is one call. It checks all its arguments first, and on failure has changed nothing. On a
+ * GPU it only queues kernels: it neither allocates nor synchronises, so a CUDA graph can capture
+ * it. Results are overwritten, never added to, and must not overlap each other or any input. All
+ * functions may be called from any thread. */
+#ifndef MOEFUSE_MOEFUSE_H
+#define MOEFUSE_MOEFUSE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define MOEFUSE_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Errors ---- */
+
+typedef enum moefuse_status {
+  MOEFUSE_OK = 0,
+  MOEFUSE_BAD_VALUE = 1, /* a shape, stride, device, count or size */
+  MOEFUSE_BAD_TYPE = 2,  /* a dtype */
+  MOEFUSE_NO_KERNEL = 3, /* see moefuse_describe_device */
+  MOEFUSE_CUDA_FAILURE = 4,
+  MOEFUSE_OUT_OF_MEMORY = 5,
+  MOEFUSE_INTERNAL_ERROR = 6
+} moefuse_status;
+
+/* Why this thread's latest failed call failed: the argument, what was expected and what came.
+ * Valid until its next failure. */
+MOEFUSE_API const char* moefuse_last_error(void);
+
+/* ---- Tensors ---- */
+
+enum moefuse_dtype {
+  MOEFUSE_ABSENT = 0, /* so that a zeroed tensor is an optional argument left out */
+  MOEFUSE_BFLOAT16 = 1,
+  MOEFUSE_FLOAT16 = 2,
+  MOEFUSE_FLOAT32 = 3,
+  MOEFUSE_FLOAT64 = 4,
+  MOEFUSE_INT32 = 5,
+  MOEFUSE_INT64 = 6
+};
+
+enum { MOEFUSE_CPU = -1, MOEFUSE_MAX_RANK = 3 };
+
+/* A view of the caller's memory. Strides count elements.
+ *
+ * Matrices (rank 2) and weights (rank 3) have the compute type, which is that of x: bfloat16,
+ * float16, or on the CPU float32. Their data is 16-byte aligned. A matrix has contiguous rows; a
+ * weight has either of its last two dimensions contiguous. Their other strides are multiples of 8,
+ * and rows do not overlap. Vectors (rank 1) may have any stride. */
+typedef struct moefuse_tensor {
+  void* data;
+  int32_t dtype;  /* a moefuse_dtype */
+  int32_t device; /* MOEFUSE_CPU or a CUDA device number */
+  int64_t rank;
+  int64_t shape[MOEFUSE_MAX_RANK];
+  int64_t strides[MOEFUSE_MAX_RANK];
+} moefuse_tensor;
+
+/* Where and with what a pass runs. Its device is that of x, whichever device is current. */
+typedef struct moefuse_context {
+  void* workspace; /* on the device of x, 16-byte aligned; free again once the pass has run */
+  size_t workspace_bytes; /* at least what the pass's workspace query says */
+  void* stream;           /* a cudaStream_t; unused on the CPU */
+  int32_t threads;        /* CPU threads, or 0 for OpenMP's default; unused on a GPU */
+} moefuse_context;
+
+/* ---- Grouped linear: y[r] = w[e] x[r] + bias_scale[r] * bias[e] ---- */
+
+typedef struct moefuse_linear {
+  moefuse_tensor x; /* [R, in] */
+  moefuse_tensor w; /* [E, out, in] */
+  /* [E], int32 or int64, on the CPU or the device of x. Counts on a GPU are read only there, and
+   * bad ones end in a device assertion. */
+  moefuse_tensor counts;
+  moefuse_tensor bias;       /* optional [E, out] */
+  moefuse_tensor bias_scale; /* optional [R], of any floating type; needs bias */
+} moefuse_linear;
+
+/* Each has the shape and dtype of its input, and strides of its own. Absent ones cost nothing. */
+typedef struct moefuse_linear_gradients {
+  moefuse_tensor x;
+  moefuse_tensor w;
+  moefuse_tensor bias;
+  moefuse_tensor bias_scale;
+} moefuse_linear_gradients;
+
+/* The workspace of either pass. Like every query, it checks the layer and launches nothing. */
+MOEFUSE_API moefuse_status moefuse_linear_workspace(const moefuse_linear* layer, size_t* bytes);
+
+/* y is [R, out]. */
+MOEFUSE_API moefuse_status moefuse_linear_forward(const moefuse_linear* layer,
+                                                  const moefuse_tensor* y,
+                                                  const moefuse_context* context);
+
+/* dy is [R, out]. */
+MOEFUSE_API moefuse_status moefuse_linear_backward(const moefuse_linear* layer,
+                                                   const moefuse_tensor* dy,
+                                                   const moefuse_linear_gradients* gradients,
+                                                   const moefuse_context* context);
+
+/* ---- Grouped MLP ----
+ *
+ *   z[r] = w1[e] x[r] + b1[e]
+ *   y[r] = w2[e] (probs[r] * f(z[r])) + bias_scale[r] * b2[e] */
+
+enum moefuse_activation_kind {
+  MOEFUSE_SWIGLU = 0, /* gate * sigmoid(gate) * up */
+  /* a * sigmoid(alpha * a) * (clamp(up, -limit, limit) + offset), where a = min(gate, limit) */
+  MOEFUSE_CLAMPED_GEGLU = 1
+};
+
+typedef struct moefuse_activation {
+  int32_t kind; /* a moefuse_activation_kind */
+  /* 0: the first half of z is the gate. Otherwise gate and up alternate in runs of this many
+   * columns, gate first: 1, or a multiple of 8 that divides F. */
+  int32_t interleave;
+  float limit; /* these three are read by MOEFUSE_CLAMPED_GEGLU only */
+  float alpha;
+  float offset;
+} moefuse_activation;
+
+typedef struct moefuse_mlp {
+  moefuse_tensor x;          /* [R, H] */
+  moefuse_tensor w1;         /* [E, 2F, H] */
+  moefuse_tensor w2;         /* [E, H, F] */
+  moefuse_tensor counts;     /* as in moefuse_linear */
+  moefuse_tensor probs;      /* optional [R], of any floating type */
+  moefuse_tensor b1;         /* optional [E, 2F] */
+  moefuse_tensor b2;         /* optional [E, H] */
+  moefuse_tensor bias_scale; /* optional [R], of any floating type; needs b2 */
+  moefuse_activation activation;
+} moefuse_mlp;
+
+/* Each has the shape and dtype of its input, and strides of its own. Absent ones cost nothing. */
+typedef struct moefuse_mlp_gradients {
+  moefuse_tensor x;
+  moefuse_tensor w1;
+  moefuse_tensor w2;
+  moefuse_tensor probs;
+  moefuse_tensor b1;
+  moefuse_tensor b2;
+  moefuse_tensor bias_scale;
+} moefuse_mlp_gradients;
+
+MOEFUSE_API moefuse_status moefuse_mlp_forward_workspace(const moefuse_mlp* layer, size_t* bytes);
+
+/* y is [R, H]. z is [R, 2F], to be kept for the backward pass; null or absent if none follows. */
+MOEFUSE_API moefuse_status moefuse_mlp_forward(const moefuse_mlp* layer, const moefuse_tensor* y,
+                                               const moefuse_tensor* z,
+                                               const moefuse_context* context);
+
+MOEFUSE_API moefuse_status moefuse_mlp_backward_workspace(const moefuse_mlp* layer,
+                                                          const moefuse_mlp_gradients* gradients,
+                                                          size_t* bytes);
+
+/* dy is [R, H]. z comes from the forward pass; the gradients of b2 and bias_scale do not need it.
+ */
+MOEFUSE_API moefuse_status moefuse_mlp_backward(const moefuse_mlp* layer, const moefuse_tensor* dy,
+                                                const moefuse_tensor* z,
+                                                const moefuse_mlp_gradients* gradients,
+                                                const moefuse_context* context);
+
+/* ---- The library and the machine ---- */
+
+/* The strings live as long as the library. */
+typedef struct moefuse_device_report {
+  const char* name;
+  const char* kernels; /* "blas", "sm90", or "" if the device cannot be used */
+  const char* reason;
+} moefuse_device_report;
+
+/* `device` is MOEFUSE_CPU or a CUDA device number. */
+MOEFUSE_API moefuse_status moefuse_describe_device(int32_t device, moefuse_device_report* report);
+
+MOEFUSE_API const char* moefuse_version(void);
+
+/* The size of a struct of this header, such as "moefuse_mlp", or 0. Bindings check theirs by it. */
+MOEFUSE_API size_t moefuse_struct_size(const char* name);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* MOEFUSE_MOEFUSE_H */

@@ -1,0 +1,53 @@
+"""Gated activations, as values.
+
+`interleave` says where gate and up lie among the rows of `w1` and the entries of `b1`. With None
+the gate is the first half. With n they alternate in runs of n, gate first: 1 is the layout of
+gpt-oss, and 32 that of Transformer Engine's fused MLP. n is 1, or a multiple of 8 that divides F.
+"""
+
+from dataclasses import dataclass
+
+# The fields of a moefuse_activation.
+Settings = tuple[int, int, float, float, float]
+
+
+@dataclass(frozen=True)
+class SwiGLU:
+    """gate * sigmoid(gate) * up."""
+
+    interleave: int | None = None
+
+    def _settings(self) -> Settings:
+        return 0, _run_length(self.interleave), 0.0, 0.0, 0.0
+
+
+@dataclass(frozen=True)
+class ClampedGeGLU:
+    """a * sigmoid(alpha * a) * (clamp(up, -limit, limit) + offset), where a = min(gate, limit).
+
+    The defaults are those of gpt-oss. At the limit itself the gradient passes.
+    """
+
+    limit: float = 7.0
+    alpha: float = 1.702
+    offset: float = 1.0
+    interleave: int | None = None
+
+    def _settings(self) -> Settings:
+        for name, value in (("limit", self.limit), ("alpha", self.alpha), ("offset", self.offset)):
+            if not isinstance(value, int | float):
+                raise TypeError(f"activation: expected {name} to be a number, got {value!r}")
+        return 1, _run_length(self.interleave), self.limit, self.alpha, self.offset
+
+
+Activation = SwiGLU | ClampedGeGLU
+
+
+def _run_length(interleave: int | None) -> int:
+    if interleave is None:
+        return 0
+    if not isinstance(interleave, int):
+        raise TypeError(f"activation: expected interleave to be an int or None, got {interleave!r}")
+    if not 0 < interleave < 2**31:
+        raise ValueError(f"activation: expected an interleave from 1 to F, got {interleave}")
+    return interleave

@@ -1,0 +1,1 @@
+"""`moefuse bench`: a training step, checked and then timed beside its peers."""

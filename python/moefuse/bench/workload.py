@@ -1,0 +1,104 @@
+"""The shapes, counts and random data of a benchmark."""
+
+import itertools
+import re
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    experts: int
+    mean_rows: int
+    hidden: int
+    expert_size: int
+
+    @property
+    def rows(self) -> int:
+        return self.experts * self.mean_rows
+
+    @property
+    def operations(self) -> int:
+        """Of a step: FC1 and FC2, each once forward and twice backward."""
+        return 18 * self.rows * self.hidden * self.expert_size
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}: {self.experts} experts x {self.mean_rows} rows, "
+            f"H {self.hidden}, F {self.expert_size}"
+        )
+
+
+SHAPES = {
+    shape.name: shape
+    for shape in (
+        Shape("qwen3.5-ep32", 16, 2560, 4096, 1024),
+        Shape("deepseek-v3-ep32", 8, 4096, 7168, 2048),
+        Shape("qwen3-30b", 128, 1024, 2048, 768),
+        Shape("small", 8, 256, 512, 256),
+    )
+}
+DISTRIBUTIONS = ("even", "ragged", "skewed")
+
+
+def parse_shape(text: str) -> Shape:
+    if text in SHAPES:
+        return SHAPES[text]
+    if not re.fullmatch(r"([1-9]\d{0,9}x){3}[1-9]\d{0,9}", text):
+        raise ValueError(
+            f"shape: expected one of {', '.join(SHAPES)}, or EXPERTSxROWSxHxF such as "
+            f"8x256x512x256, got {text!r}"
+        )
+    return Shape("custom", *map(int, text.split("x")))
+
+
+def make_counts(shape: Shape, distribution: str) -> list[int]:
+    """Ragged shares are uniform from 0.5 to 1.5 times the mean. Skewed gives one expert half."""
+    shares = torch.ones(shape.experts, dtype=torch.float64)
+    if distribution == "ragged":
+        shares.uniform_(0.5, 1.5, generator=torch.Generator().manual_seed(0))
+    elif distribution == "skewed":
+        shares[shape.experts // 2] = max(1, shape.experts - 1)
+    ends = (shares.cumsum(0) / shares.sum() * shape.rows).round().long().tolist()
+    return [end - begin for begin, end in itertools.pairwise([0, *ends])]
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: Shape
+    counts: list[int]
+    x: torch.Tensor
+    w1: torch.Tensor
+    w2: torch.Tensor
+    probs: torch.Tensor
+    dy: torch.Tensor
+
+    @property
+    def inputs(self) -> tuple[torch.Tensor, ...]:
+        """What a step makes gradients for."""
+        return self.x, self.w1, self.w2, self.probs
+
+
+def make_workload(
+    shape: Shape, distribution: str, device: torch.device, dtype: torch.dtype
+) -> Workload:
+    """Random data, scaled so that the results are near 1."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*size: int, scale: float = 1.0) -> torch.Tensor:
+        return torch.empty(size, device=device, dtype=dtype).normal_(0, scale, generator=generator)
+
+    experts, rows, hidden, width = shape.experts, shape.rows, shape.hidden, shape.expert_size
+    return Workload(
+        shape,
+        make_counts(shape, distribution),
+        x=normal(rows, hidden).requires_grad_(),
+        w1=normal(experts, 2 * width, hidden, scale=hidden**-0.5).requires_grad_(),
+        w2=normal(experts, hidden, width, scale=width**-0.5).requires_grad_(),
+        probs=torch.empty(rows, device=device)
+        .uniform_(0.1, 1, generator=generator)
+        .requires_grad_(),
+        dy=normal(rows, hidden),
+    )

@@ -1,0 +1,249 @@
+#include "api/tensor_reader.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <initializer_list>
+#include <limits>
+#include <string>
+
+#include "core/error.hpp"
+
+namespace moefuse::api {
+namespace {
+
+static_assert(kCpuDevice == MOEFUSE_CPU);
+
+struct NamedType {
+  int code;
+  DType dtype;
+  const char* name;
+};
+
+constexpr std::array<NamedType, 6> kTypes{{{MOEFUSE_BFLOAT16, DType::kBFloat16, "bfloat16"},
+                                           {MOEFUSE_FLOAT16, DType::kFloat16, "float16"},
+                                           {MOEFUSE_FLOAT32, DType::kFloat32, "float32"},
+                                           {MOEFUSE_FLOAT64, DType::kFloat64, "float64"},
+                                           {MOEFUSE_INT32, DType::kInt32, "int32"},
+                                           {MOEFUSE_INT64, DType::kInt64, "int64"}}};
+
+const NamedType& type_of(const Argument& argument) {
+  for (const NamedType& type : kTypes) {
+    if (type.code == argument.tensor.dtype) return type;
+  }
+  fail(Fault::kType, argument.name, ": expected a moefuse_dtype, got ", argument.tensor.dtype);
+}
+
+const char* name_of(DType dtype) {
+  return std::find_if(kTypes.begin(), kTypes.end(), [&](auto type) { return type.dtype == dtype; })
+      ->name;
+}
+
+DType require_type(const Argument& argument, std::initializer_list<DType> allowed,
+                   const char* expected) {
+  const NamedType& type = type_of(argument);
+  if (std::find(allowed.begin(), allowed.end(), type.dtype) == allowed.end()) {
+    fail(Fault::kType, argument.name, ": expected ", expected, ", got ", type.name);
+  }
+  return type.dtype;
+}
+
+std::string device_name(int device) {
+  return device == kCpuDevice ? "cpu" : concatenate("cuda:", device);
+}
+
+template <class Iterator, class Projection>
+std::string bracketed(Iterator begin, Iterator end, Projection project) {
+  std::string text;
+  for (Iterator item = begin; item != end; ++item) {
+    text += concatenate(item == begin ? "" : ", ", project(*item));
+  }
+  return "[" + text + "]";
+}
+
+std::string bracketed(const std::int64_t* values, std::int64_t count) {
+  return bracketed(values, values + count, [](std::int64_t value) { return value; });
+}
+
+std::string shape_of(const moefuse_tensor& tensor) {
+  if (tensor.rank < 0 || tensor.rank > MOEFUSE_MAX_RANK)
+    return concatenate(tensor.rank, " dimensions");
+  return bracketed(tensor.shape, tensor.rank);
+}
+
+// Returns the data, or null if the tensor is empty.
+void* require_shape(const Argument& argument, std::initializer_list<Extent> extents,
+                    std::size_t alignment) {
+  const moefuse_tensor& tensor = argument.tensor;
+  const auto matches = [](Extent extent, std::int64_t size) { return extent.size == size; };
+  if (tensor.rank != static_cast<std::int64_t>(extents.size()) ||
+      !std::equal(extents.begin(), extents.end(), tensor.shape, matches)) {
+    fail(Fault::kValue, argument.name, ": expected shape ",
+         bracketed(extents.begin(), extents.end(), [](Extent extent) { return extent.name; }),
+         " = ",
+         bracketed(extents.begin(), extents.end(), [](Extent extent) { return extent.size; }),
+         ", got ", shape_of(tensor));
+  }
+  if (tensor.shape[0] == 0) return nullptr;  // only R can be 0, and it comes first
+  if (tensor.data == nullptr || reinterpret_cast<std::uintptr_t>(tensor.data) % alignment != 0) {
+    fail(Fault::kValue, argument.name, ": expected data aligned to ", alignment,
+         " bytes, got address ", tensor.data);
+  }
+  return tensor.data;
+}
+
+// The stride of a dimension that steps over at least `least` elements. If the dimension has one
+// entry or none, frameworks report any stride for it, and none is ever applied.
+std::int64_t outer_stride(const Argument& argument, int dimension, std::int64_t least,
+                          std::int64_t most) {
+  const moefuse_tensor& tensor = argument.tensor;
+  if (tensor.shape[dimension] <= 1) return least;
+  const std::int64_t stride = tensor.strides[dimension];
+  if (stride < least || stride > most || stride % kVectorElements != 0) {
+    fail(Fault::kValue, argument.name, ": expected stride ", dimension, " to be a multiple of ",
+         kVectorElements, " from ", least, " to ", most, ", got strides ",
+         bracketed(tensor.strides, tensor.rank));
+  }
+  return stride;
+}
+
+constexpr std::int64_t kMaxRowStride = std::numeric_limits<int>::max();  // a BLAS takes an int
+constexpr std::int64_t kMaxExpertStride =
+    (std::int64_t{1} << 39) - 1;  // TMA takes 40 bits of bytes
+
+void check_host_counts(const Counts& counts, int rows) {
+  std::int64_t sum = 0;
+  for (int expert = 0; expert < counts.experts; ++expert) {
+    if (counts[expert] < 0 || counts[expert] > rows) {
+      fail(Fault::kValue, "counts[", expert, "]: expected 0 to ", rows, " (the rows of x), got ",
+           counts[expert]);
+    }
+    sum += counts[expert];
+  }
+  if (sum > rows) {
+    fail(Fault::kValue, "counts: expected a sum of at most ", rows, " (the rows of x), got ", sum);
+  }
+}
+
+}  // namespace
+
+void require_rank(const Argument& argument, int rank, const char* layout) {
+  if (argument.present() && argument.tensor.rank == rank) return;
+  fail(Fault::kValue, argument.name, ": expected shape ", layout, ", got ",
+       argument.present() ? shape_of(argument.tensor) : "no tensor");
+}
+
+int read_expert_count(const Argument& weights) {
+  const std::int64_t experts = weights.tensor.shape[0];
+  if (experts < 1 || experts > kMaxExperts) {
+    fail(Fault::kValue, weights.name, ": expected 1 to ", kMaxExperts, " experts, got ", experts);
+  }
+  return static_cast<int>(experts);
+}
+
+int read_width(const Argument& argument, int dimension, const char* name) {
+  const std::int64_t width = argument.tensor.shape[dimension];
+  if (width < kVectorElements || width > kMaxWidth || width % kVectorElements != 0) {
+    fail(Fault::kValue, argument.name, ": expected ", name, " to be a multiple of ",
+         kVectorElements, " from ", kVectorElements, " to ", kMaxWidth, ", got ", width);
+  }
+  return static_cast<int>(width);
+}
+
+void require_input_of(const Argument& gradient, const Argument& input) {
+  if (!gradient.present()) return;
+  if (!input.present()) {
+    fail(Fault::kValue, gradient.name, ": expected none, as ", input.name,
+         " is absent, got a tensor");
+  }
+  require_type(gradient, {type_of(input).dtype}, type_of(input).name);
+}
+
+TensorReader::TensorReader(const moefuse_tensor& x) {
+  const Argument argument{"x", x};
+  require_rank(argument, 2, "[R, columns]");
+  if (x.device < kCpuDevice) {
+    fail(Fault::kValue, "x: expected MOEFUSE_CPU or a CUDA device number, got ", x.device);
+  }
+  if (x.shape[0] < 0 || x.shape[0] > kMaxRows) {
+    fail(Fault::kValue, "x: expected at most ", kMaxRows, " rows, got ", x.shape[0]);
+  }
+  batch_.device = x.device;
+  batch_.rows = static_cast<int>(x.shape[0]);
+  batch_.dtype = x.device == kCpuDevice
+                     ? require_type(argument, {DType::kBFloat16, DType::kFloat16, DType::kFloat32},
+                                    "bfloat16, float16 or float32")
+                     : require_type(argument, {DType::kBFloat16, DType::kFloat16},
+                                    "bfloat16 or float16 on a GPU (cast it, or use autocast)");
+}
+
+Batch TensorReader::batch(const moefuse_tensor& counts, Extent experts) const {
+  const Argument argument{"counts", counts};
+  require_rank(argument, 1, "[E]");
+  const DType dtype = require_type(argument, {DType::kInt32, DType::kInt64}, "int32 or int64");
+  const bool on_host = counts.device == kCpuDevice;
+  if (!on_host) require_device(argument);
+
+  Batch batch = batch_;
+  batch.counts = {require_shape(argument, {experts}, size_of(dtype)), dtype, counts.strides[0],
+                  experts.size, on_host};
+  if (on_host) check_host_counts(batch.counts, batch.rows);
+  return batch;
+}
+
+Matrix TensorReader::matrix(const Argument& argument, Extent rows, Extent columns) const {
+  if (!argument.present()) return {};
+  require_device(argument);
+  require_compute_type(argument);
+  void* data = require_shape(argument, {rows, columns}, kVectorBytes);
+  if (data != nullptr && argument.tensor.strides[1] != 1) {
+    fail(Fault::kValue, argument.name, ": expected contiguous rows, got strides ",
+         bracketed(argument.tensor.strides, 2));
+  }
+  return {data, rows.size, columns.size, outer_stride(argument, 0, columns.size, kMaxRowStride)};
+}
+
+ExpertMatrices TensorReader::weights(const Argument& argument, Extent experts, Extent rows,
+                                     Extent columns) const {
+  if (!argument.present()) return {};
+  require_device(argument);
+  require_compute_type(argument);
+  void* data = require_shape(argument, {experts, rows, columns}, kVectorBytes);
+  const bool transposed = argument.tensor.strides[2] != 1;
+  if (transposed && argument.tensor.strides[1] != 1) {
+    fail(Fault::kValue, argument.name,
+         ": expected one of the last two dimensions contiguous, got strides ",
+         bracketed(argument.tensor.strides, 3));
+  }
+  if (transposed) std::swap(rows, columns);
+  const Matrix stored{data, rows.size, columns.size,
+                      outer_stride(argument, transposed ? 2 : 1, columns.size, kMaxRowStride)};
+  return {stored, experts.size, outer_stride(argument, 0, columns.size, kMaxExpertStride),
+          transposed};
+}
+
+RowScalars TensorReader::row_scalars(const Argument& argument) const {
+  if (!argument.present()) return {};
+  require_device(argument);
+  const DType dtype =
+      require_type(argument, {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64},
+                   "a floating type");
+  return {require_shape(argument, {rows()}, size_of(dtype)), dtype, argument.tensor.strides[0]};
+}
+
+void TensorReader::require_device(const Argument& argument) const {
+  if (argument.tensor.device != batch_.device) {
+    fail(Fault::kValue, argument.name, ": expected device ", device_name(batch_.device),
+         ", as x, got ", device_name(argument.tensor.device));
+  }
+}
+
+void TensorReader::require_compute_type(const Argument& argument) const {
+  const NamedType& type = type_of(argument);
+  if (type.dtype != batch_.dtype) {
+    fail(Fault::kType, argument.name, ": expected ", name_of(batch_.dtype), ", as x, got ",
+         type.name);
+  }
+}
+
+}  // namespace moefuse::api

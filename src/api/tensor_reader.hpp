@@ -1,0 +1,53 @@
+#pragma once
+
+#include "core/views.hpp"
+#include "moefuse/moefuse.h"
+
+namespace moefuse::api {
+
+// A tensor, and the name under which errors report it.
+struct Argument {
+  const char* name;
+  const moefuse_tensor& tensor;
+
+  [[nodiscard]] bool present() const { return tensor.dtype != MOEFUSE_ABSENT; }
+};
+
+// One dimension that a tensor must have, and what the docs call it.
+struct Extent {
+  const char* name;
+  int size;
+};
+
+// Refuses an absent tensor, or one of another rank than `layout` (such as "[R, H]") describes.
+void require_rank(const Argument& argument, int rank, const char* layout);
+
+// Sizes that a tensor defines for the others, checked against the limits.
+int read_expert_count(const Argument& weights);
+int read_width(const Argument& argument, int dimension, const char* name);
+
+// Turns the tensors of one call into views, checking each against x. An absent tensor gives an
+// absent view.
+class TensorReader {
+ public:
+  explicit TensorReader(const moefuse_tensor& x);
+
+  [[nodiscard]] Extent rows() const { return {"R", batch_.rows}; }
+
+  [[nodiscard]] Batch batch(const moefuse_tensor& counts, Extent experts) const;
+  [[nodiscard]] Matrix matrix(const Argument& argument, Extent rows, Extent columns) const;
+  [[nodiscard]] ExpertMatrices weights(const Argument& argument, Extent experts, Extent rows,
+                                       Extent columns) const;
+  [[nodiscard]] RowScalars row_scalars(const Argument& argument) const;
+
+ private:
+  void require_device(const Argument& argument) const;
+  void require_compute_type(const Argument& argument) const;
+
+  Batch batch_;  // without its counts
+};
+
+// Refuses a gradient that is present without its input, or that differs from it in dtype.
+void require_input_of(const Argument& gradient, const Argument& input);
+
+}  // namespace moefuse::api

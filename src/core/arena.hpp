@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstddef>
+
+#include "core/integers.hpp"
+#include "core/views.hpp"
+
+namespace moefuse {
+
+// Hands out consecutive pieces of the caller's workspace. Without a base it only adds up their
+// sizes, so the code that lays the workspace out is also the code that measures it.
+class Arena {
+ public:
+  Arena() = default;
+  explicit Arena(void* base) : base_(static_cast<std::byte*>(base)) {}
+
+  template <class T>
+  T* take(std::size_t count) {
+    return static_cast<T*>(take_bytes(count * sizeof(T)));
+  }
+
+  Matrix take_matrix(const Batch& batch, int columns) {
+    const std::size_t elements = static_cast<std::size_t>(batch.rows) * columns;
+    return {take_bytes(elements * size_of(batch.dtype)), batch.rows, columns, columns};
+  }
+
+  [[nodiscard]] std::size_t bytes_taken() const { return taken_; }
+
+ private:
+  static constexpr std::size_t kAlignment = 256;  // keeps the base's alignment to cache lines
+
+  void* take_bytes(std::size_t bytes) {
+    void* piece = base_ != nullptr && bytes > 0 ? base_ + taken_ : nullptr;
+    taken_ += ceil_div(bytes, kAlignment) * kAlignment;
+    return piece;
+  }
+
+  std::byte* base_ = nullptr;
+  std::size_t taken_ = 0;
+};
+
+}  // namespace moefuse

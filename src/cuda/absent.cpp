@@ -1,0 +1,15 @@
+#include "cuda/backend.hpp"
+
+namespace moefuse::cuda {
+
+const DeviceReport& report(int /*device*/) {
+  static const DeviceReport kAbsent{
+      "", "", "this moefuse was built without CUDA; rebuild it with nvcc on the PATH"};
+  return kAbsent;
+}
+
+std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& /*arena*/, void* /*stream*/) {
+  refuse_device(batch.device, report(batch.device));
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "core/views.hpp"
+#include "cuda/runtime.hpp"
+#include "cuda/schedule.hpp"
+
+namespace moefuse::cuda {
+
+// What every kernel of one call shares.
+struct Call {
+  Queue queue;
+  DType dtype;
+  Plan plan;
+};
+
+}  // namespace moefuse::cuda

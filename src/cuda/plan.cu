@@ -1,0 +1,95 @@
+// The assertions here check the caller's input, and belong in every build.
+#undef NDEBUG
+
+#include "cuda/plan.hpp"
+
+#include <cassert>
+#include <cstdint>
+#include <cstdio>
+
+#include "core/integers.hpp"
+#include "cuda/vector.cuh"
+
+namespace moefuse::cuda {
+namespace {
+
+constexpr int kPlanWarps = 8;
+
+// Counts from the host travel as a kernel argument, which needs no pinned memory and no
+// synchronisation, and which a CUDA graph captures by value.
+struct CopiedCounts {
+  int values[kMaxExperts];
+
+  __device__ std::int64_t operator[](int expert) const { return values[expert]; }
+};
+
+template <class Source>
+__device__ void check_counts(const Source& counts, int experts, int rows) {
+  std::int64_t total = 0;
+  for (int expert = lane_index(); expert < experts; expert += kWarpSize) {
+    const long long count = counts[expert];
+    if (count < 0 || count > rows) {
+      printf("moefuse: counts[%d]: expected 0 to %d (the rows of x), got %lld\n", expert, rows,
+             count);
+    }
+    assert(0 <= count && count <= rows);
+    total += count;
+  }
+  const long long sum = sum_over_lanes<kWarpSize>(total);
+  if (lane_index() != 0) return;
+  if (sum > rows) {
+    printf("moefuse: counts: expected a sum of at most %d (the rows of x), got %lld\n", rows, sum);
+  }
+  assert(sum <= rows);
+}
+
+// One warp for each entry of plan.starts. Ranking an expert takes a look at all the others, and the
+// prefix sums come with that look.
+template <class Source>
+__global__ void plan_kernel(const __grid_constant__ Source counts, int rows, Plan plan,
+                            int* work_counters) {
+  const auto expert = static_cast<int>(blockIdx.x * kPlanWarps + threadIdx.x / kWarpSize);
+  if (expert > plan.experts) return;
+  const bool is_end = expert == plan.experts;
+  if (is_end) {
+    check_counts(counts, plan.experts, rows);
+    if (lane_index() < kWorkCounters) work_counters[lane_index()] = 0;
+  }
+
+  const int own_count = is_end ? 0 : static_cast<int>(counts[expert]);
+  ExpertStart start{};
+  int rank = 0;
+  for (int other = lane_index(); other < plan.experts; other += kWarpSize) {
+    const auto count = static_cast<int>(counts[other]);
+    if (count > own_count || (count == own_count && other < expert)) ++rank;
+    if (other >= expert) continue;
+    const TileStack stack = TileStack::covering(count);
+    start.row += count;
+    start.tiles.pairs += stack.pairs;
+    start.tiles.singles += stack.singles;
+  }
+
+  const auto sum = [](int value) { return sum_over_lanes<kWarpSize>(value); };
+  start = {sum(start.row), {sum(start.tiles.pairs), sum(start.tiles.singles)}};
+  rank = sum(rank);
+  if (lane_index() != 0) return;
+  plan.starts[expert] = start;
+  if (!is_end) plan.longest_first[rank] = expert;
+}
+
+}  // namespace
+
+void make_plan(const Queue& queue, const Batch& batch, const Plan& plan, int* work_counters) {
+  const LaunchShape shape{dim3(ceil_div(plan.experts + 1, kPlanWarps)), kPlanWarps * kWarpSize};
+  if (batch.counts.on_host) {
+    CopiedCounts copy{};
+    for (int expert = 0; expert < plan.experts; ++expert) {
+      copy.values[expert] = static_cast<int>(batch.counts[expert]);
+    }
+    launch(plan_kernel<CopiedCounts>, shape, queue, copy, batch.rows, plan, work_counters);
+  } else {
+    launch(plan_kernel<Counts>, shape, queue, batch.counts, batch.rows, plan, work_counters);
+  }
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "core/views.hpp"
+#include "cuda/runtime.hpp"
+#include "cuda/schedule.hpp"
+
+namespace moefuse::cuda {
+
+// One counter for each GEMM of a call. The backward pass of an MLP has the most.
+constexpr int kWorkCounters = 4;
+
+// Fills `plan` from the batch's counts and zeroes the work counters, in one launch. Counts on the
+// GPU are checked there: bad ones end in a device assertion before any other kernel reads the plan.
+void make_plan(const Queue& queue, const Batch& batch, const Plan& plan, int* work_counters);
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,71 @@
+// The CUDA runtime and driver, with failures as exceptions. The runtime is linked statically and
+// driver functions are fetched at run time, so the library loads on a machine without a driver.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include "core/error.hpp"
+
+namespace moefuse::cuda {
+
+inline void check(cudaError_t status, const char* doing) {
+  if (status != cudaSuccess) {
+    fail(Fault::kCuda, "CUDA failed while ", doing, ": ", cudaGetErrorString(status));
+  }
+}
+
+inline void check(CUresult status, const char* doing) {
+  if (status != CUDA_SUCCESS) {
+    fail(Fault::kCuda, "the CUDA driver failed while ", doing, ": error ", status);
+  }
+}
+
+template <class Function>
+Function driver_function(const char* name) {
+  constexpr unsigned kDriverVersion = 12000;  // fixes the function's signature
+  void* address = nullptr;
+  check(
+      cudaGetDriverEntryPointByVersion(name, &address, kDriverVersion, cudaEnableDefault, nullptr),
+      "looking up a driver function");
+  if (address == nullptr) fail(Fault::kCuda, "the CUDA driver has no ", name);
+  return reinterpret_cast<Function>(address);
+}
+
+// Makes a device current for a scope. It restores the thread's context, not its device number: a
+// new thread has no context, and "restoring" device 0 would create one there.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  CUcontext previous_ = nullptr;
+  CUresult (*set_context_)(CUcontext);
+};
+
+// Where a call's kernels run.
+struct Queue {
+  int device;
+  cudaStream_t stream;
+};
+
+#ifdef __CUDACC__
+struct LaunchShape {
+  dim3 blocks;
+  int threads;
+  std::size_t shared_bytes = 0;
+};
+
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Queue& queue,
+            const Arguments&... arguments) {
+  const cudaLaunchConfig_t config{
+      shape.blocks, dim3(shape.threads), shape.shared_bytes, queue.stream, nullptr, 0};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
+}
+#endif
+
+}  // namespace moefuse::cuda

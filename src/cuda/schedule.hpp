@@ -1,0 +1,153 @@
+// From a work index to a tile. One work item is a pair of tiles of the same expert, for two thread
+// blocks that run side by side. A tile's result does not depend on who computes it or when, so
+// blocks may claim items from an atomic counter without costing determinism.
+#pragma once
+
+#include "core/integers.hpp"
+#include "core/portability.hpp"
+#include "cuda/tile.hpp"
+
+namespace moefuse::cuda {
+
+constexpr int kPairSize = 2;
+
+// A stack of tiles that share columns, as pairs and a leftover (or sums of them over experts).
+struct TileStack {
+  int pairs;
+  int singles;
+
+  MOEFUSE_HOST_DEVICE static TileStack covering(int lines) {
+    const int tiles = ceil_div(lines, kTileLines);
+    return {tiles / kPairSize, tiles % kPairSize};
+  }
+
+  // Leftovers pair up sideways, so an odd stack wastes no tile.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int work_items(int column_tiles) const {
+    return pairs * column_tiles + singles * ceil_div(column_tiles, kPairSize);
+  }
+};
+
+// Sums over all earlier experts.
+struct ExpertStart {
+  int row;
+  TileStack tiles;
+};
+
+// What the counts come to, in device memory. It serves every GEMM of a call.
+struct Plan {
+  ExpertStart* starts;  // [experts + 1]
+  int* longest_first;   // [experts], by falling count
+  int experts;
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int first_row(int expert) const { return starts[expert].row; }
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int count(int expert) const {
+    return first_row(expert + 1) - first_row(expert);
+  }
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int live_rows() const { return first_row(experts); }
+
+  // The last index in [0, experts] whose start satisfies `reached`, which must hold for a prefix.
+  template <class Predicate>
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int find_expert(Predicate reached) const {
+    int low = 0;
+    int high = experts;
+    while (low < high) {
+      const int middle = (low + high + 1) / 2;
+      if (reached(starts[middle])) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
+  }
+};
+
+// Where a pair lies within one expert's output, in tiles.
+struct PairPlace {
+  int row;
+  int column;
+  bool stacked;  // the second tile is below the first, not beside it
+
+  // Items sweep down bands of columns, so that those in flight together share operands in L2.
+  MOEFUSE_HOST_DEVICE static PairPlace of(int item, TileStack stack, int column_tiles) {
+    constexpr int kBandTiles = 8;
+    static_assert(kBandTiles % kPairSize == 0, "only the last band may end in half a pair");
+    const int band_items = stack.work_items(kBandTiles);
+    const int band_column = item / band_items * kBandTiles;
+    const int width = smaller(kBandTiles, column_tiles - band_column);
+    const int in_band = item % band_items;
+    const int leftover = in_band - stack.pairs * width;
+    if (leftover >= 0) return {stack.pairs * kPairSize, band_column + leftover * kPairSize, false};
+    return {in_band / width * kPairSize, band_column + in_band % width, true};
+  }
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int first_line(int rank) const {
+    return (stacked ? row + rank : row) * kTileLines;
+  }
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int first_box(int rank) const {
+    return (stacked ? column : column + rank) * kTileBoxes;
+  }
+};
+
+struct TilePair {
+  Tile tiles[kPairSize];
+
+  MOEFUSE_HOST_DEVICE static TilePair none() {
+    TilePair pair{};
+    for (Tile& tile : pair.tiles) tile.expert = -1;
+    return pair;
+  }
+};
+
+// Output lines are the batch's rows: forward products and input gradients. An expert's last tile
+// has its padding on top, which is the side on which a TMA load can clip it (see
+// sm90/operands.cuh).
+struct RowSchedule {
+  Plan plan;
+  int column_tiles;
+  int depth;
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work) const {
+    const int expert = plan.find_expert(
+        [&](const ExpertStart& start) { return start.tiles.work_items(column_tiles) <= work; });
+    if (expert == plan.experts) return TilePair::none();
+
+    const ExpertStart start = plan.starts[expert];
+    const int count = plan.count(expert);
+    const PairPlace place = PairPlace::of(work - start.tiles.work_items(column_tiles),
+                                          TileStack::covering(count), column_tiles);
+    const auto tile = [&](int rank) -> Tile {
+      const int padding = larger(0, place.first_line(rank) + kTileLines - count);
+      const int origin = start.row + place.first_line(rank) - padding;
+      return {expert, origin, padding, kTileLines, place.first_box(rank), 0, depth, place.stacked};
+    };
+    return {{tile(0), tile(1)}};
+  }
+};
+
+// The batch's rows are summed over: weight gradients. Every expert has the same tiles, and their
+// cost follows its count, so the longest go first and the short ones fill the end.
+struct WeightSchedule {
+  Plan plan;
+  int column_tiles;
+  int lines;
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work) const {
+    const TileStack stack = TileStack::covering(lines);
+    const int items = stack.work_items(column_tiles);
+    if (work / items >= plan.experts) return TilePair::none();
+
+    const int expert = plan.longest_first[work / items];
+    const int first_row = plan.first_row(expert);
+    const int count = plan.count(expert);
+    const PairPlace place = PairPlace::of(work % items, stack, column_tiles);
+    const auto tile = [&](int rank) -> Tile {
+      const int origin = place.first_line(rank);
+      const int line_end = smaller(kTileLines, lines - origin);
+      return {expert, origin, 0, line_end, place.first_box(rank), first_row, count, place.stacked};
+    };
+    return {{tile(0), tile(1)}};
+  }
+};
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,175 @@
+// The three ways in which a GEMM's warps pass things to each other, all in shared memory:
+//
+//   TileQueue     the pair's first loader -> every warp of both blocks
+//   OperandRing   loader -> multipliers
+//   StripChannel  one multiplier warp -> one finisher warp
+//
+// Each has `full` barriers, on which readers wait, and `empty` ones, on which writers do.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/schedule.hpp"
+#include "cuda/sm90/ptx.cuh"
+#include "cuda/sm90/wgmma.cuh"
+#include "cuda/strip.cuh"
+#include "cuda/tile.hpp"
+#include "cuda/vector.cuh"
+
+namespace moefuse::cuda::sm90 {
+
+constexpr int kGroupWarps = 4;
+constexpr int kMultiplierGroups = kTileLines / kBoxSize;
+constexpr int kMultiplierWarps = kMultiplierGroups * kGroupWarps;
+constexpr int kFinisherWarps = kGroupWarps - 1;  // the last warpgroup's other warp is the loader
+constexpr int kBlockWarps = kMultiplierWarps + kGroupWarps;
+
+// A writer's or reader's place in a ring of slots: how many it has been through.
+template <int kSlots>
+class Cursor {
+  static_assert((kSlots & (kSlots - 1)) == 0, "slot and parity must survive the count's overflow");
+
+ public:
+  [[nodiscard]] __device__ std::uint32_t slot() const { return count_ % kSlots; }
+  [[nodiscard]] __device__ std::uint32_t previous_slot() const { return (count_ - 1) % kSlots; }
+  [[nodiscard]] __device__ std::uint32_t full_parity() const { return count_ / kSlots % 2; }
+  // One phase behind, so that a writer's first lap does not wait.
+  [[nodiscard]] __device__ std::uint32_t empty_parity() const { return full_parity() ^ 1U; }
+  __device__ void advance() { ++count_; }
+
+ private:
+  std::uint32_t count_ = 0;
+};
+
+class TileQueue {
+ public:
+  // The loader, the multipliers and the finishers may each be on a different tile.
+  static constexpr int kSlots = 4;
+  static constexpr int kWriterRank = 0;
+  using Position = Cursor<kSlots>;
+
+  __device__ void init() {
+    for (int slot = 0; slot < kSlots; ++slot) {
+      full_[slot].init(1);
+      empty_[slot].init(kPairSize * kBlockWarps);  // used in the writer's block only
+    }
+  }
+
+  // One thread of the writer's block. It reads the queue too, and so shares its position.
+  __device__ void push(const Position& at, const TilePair& pair) {
+    empty_[at.slot()].wait(at.empty_parity());
+#pragma unroll
+    for (int rank = 0; rank < kPairSize; ++rank) {
+      const Words words = bit_cast<Words>(pair.tiles[rank]);
+      auto* target = reinterpret_cast<Words*>(&tiles_[at.slot()]);
+      full_[at.slot()].arrive_expecting_in(rank, sizeof(Tile));
+      send_to(rank, &target->low, words.low, full_[at.slot()]);
+      send_to(rank, &target->high, words.high, full_[at.slot()]);
+    }
+  }
+
+  // For a warp of which one thread runs.
+  __device__ Tile pop_alone(Position& at) {
+    const Tile tile = read(at);
+    empty_[at.slot()].arrive_in(kWriterRank);
+    at.advance();
+    return tile;
+  }
+
+  __device__ Tile pop_as_warp(Position& at) {
+    const Tile tile = read(at);
+    __syncwarp();
+    if (lane_index() == 0) empty_[at.slot()].arrive_in(kWriterRank);
+    at.advance();
+    return tile;
+  }
+
+ private:
+  struct Words {
+    int4 low;
+    int4 high;
+  };
+
+  [[nodiscard]] __device__ Tile read(const Position& at) const {
+    full_[at.slot()].wait(at.full_parity());
+    return tiles_[at.slot()];
+  }
+
+  Tile tiles_[kSlots];
+  Barrier full_[kSlots];
+  Barrier empty_[kSlots];
+};
+
+// The operands of one step of 64 in depth.
+struct Stage {
+  Box a[kMultiplierGroups];
+  Box b[kTileBoxes];
+};
+
+constexpr int kStages = 4;
+
+// Guards the stages. A loader may write into both blocks, so a stage is empty only once the
+// multipliers of both have left it.
+class OperandRing {
+ public:
+  using Position = Cursor<kStages>;
+
+  __device__ void init() {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full_[stage].init(1);
+      empty_[stage].init(kPairSize * kMultiplierWarps);
+    }
+  }
+
+  // Returns the barrier on which a whole stage's bytes must then land, from either block's loader.
+  __device__ Barrier& start_filling(const Position& at) {
+    empty_[at.slot()].wait(at.empty_parity());
+    full_[at.slot()].arrive_expecting(sizeof(Stage));
+    return full_[at.slot()];
+  }
+
+  __device__ void wait_until_full(const Position& at) const {
+    full_[at.slot()].wait(at.full_parity());
+  }
+
+  // Called by each multiplier warp as a whole.
+  __device__ void release(std::uint32_t stage) {
+    if (lane_index() < kPairSize) empty_[stage].arrive_in(lane_index());
+  }
+
+ private:
+  Barrier full_[kStages];
+  Barrier empty_[kStages];
+};
+
+// Guards one StripBuffer. Every lane of a warp arrives, each for its own accesses.
+struct StripChannel {
+  using Position = Cursor<1>;
+
+  Barrier full;
+  Barrier empty;
+
+  __device__ void init() {
+    full.init(kWarpSize);
+    empty.init(kWarpSize);
+  }
+};
+
+struct SharedStorage {
+  Stage stages[kStages];
+  StripBuffer strips[kMultiplierWarps];  // room for one of a tile's two slabs
+  TileQueue tiles;
+  OperandRing ring;
+  StripChannel channels[kMultiplierWarps];
+
+  __device__ void init() {
+    tiles.init();
+    ring.init();
+    for (StripChannel& channel : channels) channel.init();
+    Barrier::fence_inits();
+  }
+};
+
+static_assert(sizeof(SharedStorage) <= std::size_t{227} * 1024, "Hopper's limit for one block");
+
+}  // namespace moefuse::cuda::sm90

@@ -1,0 +1,173 @@
+// The one kernel behind all six GEMMs of a training step: persistent, in clusters of two blocks,
+// with three kinds of warp that overlap freely.
+//
+//   1 loader       claims tiles, and fills a ring of operand stages by TMA
+//   8 multipliers  run WGMMA, round the product and move on to the next tile
+//   3 finishers    run the epilogue meanwhile, so that the tensor cores never wait for it
+//
+// A block waits only for the other block of its cluster, so any number of free SMs will do.
+#pragma once
+
+#include "core/views.hpp"
+#include "cuda/epilogues.cuh"
+#include "cuda/schedule.hpp"
+#include "cuda/sm90/channels.cuh"
+#include "cuda/sm90/multiplier.cuh"
+#include "cuda/sm90/ptx.cuh"
+#include "cuda/strip.cuh"
+#include "cuda/tile.hpp"
+
+namespace moefuse::cuda::sm90 {
+
+// epilogue(A B^T + bias), for every tile of the schedule.
+template <class T, class OperandA, class OperandB, class Schedule, class Epilogue>
+struct Gemm {
+  using Element = T;
+  using A = OperandA;
+  using B = OperandB;
+
+  A a;
+  B b;
+  Schedule schedule;
+  ColumnBoxes boxes;
+  Bias bias;
+  Epilogue epilogue;
+  Matrix with_spare_rows;  // if present, the output whose spare rows must become zero
+  int* next_work;          // zero at launch
+};
+
+constexpr int kBlockThreads = kBlockWarps * kWarpSize;
+constexpr int kMultiplierRegisters = 192;
+constexpr int kOtherRegisters = 120;
+static_assert(kMultiplierGroups * kMultiplierRegisters + kOtherRegisters <= 3 * 168,
+              "setmaxnreg waits forever for more than the block was launched with");
+
+template <class Gemm>
+class Loader {
+ public:
+  __device__ Loader(const Gemm& gemm, SharedStorage& shared)
+      : gemm_(gemm), shared_(shared), rank_(cluster_rank()) {}
+
+  __device__ __forceinline__ void run() {
+    for (TileQueue::Position next;;) {
+      // Claimed as late as possible, for balance. The stages in flight hide the latency.
+      if (rank_ == TileQueue::kWriterRank) {
+        shared_.tiles.push(next, gemm_.schedule.pair(atomicAdd(gemm_.next_work, 1)));
+      }
+      const Tile tile = shared_.tiles.pop_alone(next);
+      if (!tile.exists()) return;
+      load(tile);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void load(const Tile& tile) {
+    int columns[kTileBoxes];
+#pragma unroll
+    for (int box = 0; box < kTileBoxes; ++box) {
+      columns[box] = gemm_.boxes.first_column(tile.first_box + box);
+    }
+#pragma unroll 1
+    for (int depth = 0; depth < tile.depth; depth += kBoxSize) {
+      Stage& stage = shared_.stages[position_.slot()];
+      Barrier& full = shared_.ring.start_filling(position_);
+#pragma unroll
+      for (int box = 0; box < kMultiplierGroups; ++box) {
+        load_box(&stage.a[box], gemm_.a.map, gemm_.a.locate(tile, box * kBoxSize, depth), full);
+      }
+#pragma unroll
+      for (int box = 0; box < kTileBoxes; ++box) {
+        const int3 at = gemm_.b.locate(tile, columns[box], depth);
+        if (tile.shares_boxes == 0) {
+          load_box(&stage.b[box], gemm_.b.map, at, full);
+        } else if (box % kPairSize == rank_) {
+          load_box_for_pair(&stage.b[box], gemm_.b.map, at, full);
+        }
+      }
+      position_.advance();
+    }
+  }
+
+  const Gemm& gemm_;
+  SharedStorage& shared_;
+  int rank_;
+  OperandRing::Position position_;
+};
+
+// Finisher f serves multiplier warps f, f + 3 and f + 6.
+template <class Gemm>
+class Finisher {
+ public:
+  __device__ Finisher(const Gemm& gemm, SharedStorage& shared, int index)
+      : gemm_(gemm), shared_(shared), index_(index) {}
+
+  __device__ __forceinline__ void run() {
+    // There is time for this before the first product arrives.
+    clear_rows(gemm_.with_spare_rows, gemm_.schedule.plan.live_rows(),
+               static_cast<int>(blockIdx.x) * kFinisherWarps + index_,
+               static_cast<int>(gridDim.x) * kFinisherWarps);
+
+    TileQueue::Position next;
+    for (Tile tile; (tile = shared_.tiles.pop_as_warp(next)).exists();) {
+#pragma unroll 1
+      for (int slab = 0; slab < kTileSlabs; ++slab) {
+        for_each_strip(tile, slab,
+                       [&](int, const Strip& strip) { gemm_.epilogue.prefetch(strip); });
+        for_each_strip(tile, slab, [&](int warp, const Strip& strip) { finish(warp, strip); });
+      }
+    }
+  }
+
+ private:
+  template <class Visitor>
+  __device__ __forceinline__ void for_each_strip(const Tile& tile, int slab, Visitor visit) const {
+#pragma unroll 1
+    for (int warp = index_; warp < kMultiplierWarps; warp += kFinisherWarps) {
+      if (slab < strips_of_warp(tile, gemm_.boxes, warp)) {
+        visit(warp, Strip(tile, warp * kStripLines, slab));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish(int warp, const Strip& strip) {
+    StripChannel& channel = shared_.channels[warp];
+    channel.full.wait(parities_ >> warp & 1U);
+    gemm_.epilogue.finish(strip, shared_.strips[warp]);
+    channel.empty.arrive();
+    parities_ ^= 1U << warp;
+  }
+
+  const Gemm& gemm_;
+  SharedStorage& shared_;
+  int index_;
+  std::uint32_t parities_ = 0;  // bit w: the phase of channel w that is awaited next
+};
+
+template <class Gemm>
+__global__ void __cluster_dims__(kPairSize) __launch_bounds__(kBlockThreads, 1)
+    gemm_kernel(const __grid_constant__ Gemm gemm) {
+  extern __shared__ SharedStorage dynamic_shared[];
+  SharedStorage& shared = dynamic_shared[0];
+  // The shuffle shows the compiler that the index is the same in all lanes.
+  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarpSize, 0);
+
+  if (threadIdx.x == 0) shared.init();
+  sync_cluster();  // the other block's barriers exist before anyone arrives on them
+
+  if (warp < kMultiplierWarps) {
+    grow_registers_to<kMultiplierRegisters>();
+    Multiplier<Gemm>(gemm, shared, warp).run();
+  } else {
+    shrink_registers_to<kOtherRegisters>();
+    if (warp < kMultiplierWarps + kFinisherWarps) {
+      Finisher<Gemm>(gemm, shared, warp - kMultiplierWarps).run();
+    } else if (elect_one()) {
+      Loader<Gemm>(gemm, shared).run();
+    }
+  }
+
+  __syncwarp();
+  sync_cluster();  // this block's barriers outlive the other block's last arrivals
+}
+
+}  // namespace moefuse::cuda::sm90

@@ -1,0 +1,26 @@
+// The GEMM steps of layers/backend.hpp on Hopper, one launch each. `next_work` is a counter in
+// device memory that is zero when the kernel starts.
+#pragma once
+
+#include "core/views.hpp"
+#include "cuda/call.hpp"
+#include "layers/backend.hpp"
+
+namespace moefuse::cuda::sm90 {
+
+void linear(const Call& call, int* next_work, const Matrix& x, const ExpertMatrices& w,
+            const Bias& bias, const Matrix& y);
+
+void linear_activation(const Call& call, int* next_work, const Matrix& x, const ExpertMatrices& w,
+                       const Bias& bias, const ScaledActivation& activation, const Matrix& z,
+                       const Matrix& h);
+
+// Leaves dprobs in parts.
+void linear_activation_backward(const Call& call, int* next_work, const Matrix& dy,
+                                const ExpertMatrices& w, const ScaledActivation& activation,
+                                const Matrix& z, const ActivationGradients& gradients);
+
+void sum_outer_products(const Call& call, int* next_work, const Matrix& left, const Matrix& right,
+                        const ExpertMatrices& out);
+
+}  // namespace moefuse::cuda::sm90

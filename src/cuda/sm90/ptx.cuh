@@ -1,0 +1,174 @@
+// Hopper's barrier, cluster and copy instructions. Shared memory goes by 32-bit address, the only
+// form that can also name the other block of a cluster.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+namespace moefuse::cuda::sm90 {
+
+using SharedAddress = std::uint32_t;
+
+__device__ __forceinline__ SharedAddress address_of(const void* shared) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
+}
+
+// The same object in the shared memory of the cluster's block `rank`.
+__device__ __forceinline__ SharedAddress address_in(int rank, const void* shared) {
+  SharedAddress address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(address_of(shared)), "r"(rank));
+  return address;
+}
+
+__device__ __forceinline__ int cluster_rank() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// True in one lane of the warp. Unlike a test of the lane index, it tells ptxas that the branch has
+// one thread, which lets TMA operands live in uniform registers.
+__device__ __forceinline__ bool elect_one() {
+  std::uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void grow_registers_to() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void shrink_registers_to() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// An mbarrier. A phase completes when its arrivals, and any bytes announced with them, are all in.
+class Barrier {
+ public:
+  __device__ void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address_of(this)), "r"(arrivals)
+                 : "memory");
+  }
+
+  // Follows the init() calls, and precedes the cluster-wide barrier that publishes them.
+  static __device__ void fence_inits() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address_of(this)) : "memory");
+  }
+
+  __device__ void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_of(this)),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // These two arrive on this barrier's twin in block `rank`. They publish no writes to that block,
+  // so they do without the costly cluster-scope release.
+  __device__ void arrive_in(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_in(rank, this))
+                 : "memory");
+  }
+
+  __device__ void arrive_expecting_in(int rank, int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(address_in(rank, this)),
+        "r"(bytes)
+        : "memory");
+  }
+
+  // Whether the latest phase of this parity has completed. On a fresh barrier, parity 1 has.
+  [[nodiscard]] __device__ bool test(std::uint32_t parity) const {
+    std::uint32_t done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        " selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(address_of(this)), "r"(parity)
+        : "memory");
+    return done != 0;
+  }
+
+  __device__ void wait(std::uint32_t parity) const {
+#ifdef MOEFUSE_TRAP_ON_HANG
+    // Faults by a store to address 0. With printf or assert, ptxas would serialise the WGMMAs in
+    // flight; with trap, it would hold every role to the registers of the launch, and spill.
+    constexpr long long kPatienceCycles = 10'000'000'000;
+    const long long start = clock64();
+    while (!sleep_on(parity)) {
+      if (clock64() - start > kPatienceCycles) asm volatile("st.global.u32 [%0], 0;" ::"l"(0LL));
+    }
+#else
+    while (!sleep_on(parity)) {
+    }
+#endif
+  }
+
+ private:
+  // As test(), but the hardware suspends the thread for a while first if need be.
+  [[nodiscard]] __device__ bool sleep_on(std::uint32_t parity) const {
+    std::uint32_t done;
+    asm volatile(
+        "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+        " selp.u32 %0, 1, 0, p; }"
+        : "=r"(done)
+        : "r"(address_of(this)), "r"(parity)
+        : "memory");
+    return done != 0;
+  }
+
+  [[maybe_unused]] std::uint64_t state_;
+};
+
+// Writes 16 bytes to the twin of `target` in block `rank`, and counts them on the twin of
+// `barrier`.
+__device__ __forceinline__ void send_to(int rank, void* target, int4 value, Barrier& barrier) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+      " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address_in(rank, target)),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "r"(address_in(rank, &barrier))
+      : "memory");
+}
+
+// A TMA load of one box. Elements outside the map read as zero, and count on the barrier all the
+// same.
+__device__ __forceinline__ void load_box(void* target, const CUtensorMap& map, int3 at,
+                                         Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(address_of(target)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address_of(&barrier))
+      : "memory");
+}
+
+// The same, into both blocks of a pair, counted on the barrier of each.
+__device__ __forceinline__ void load_box_for_pair(void* target, const CUtensorMap& map, int3 at,
+                                                  Barrier& barrier) {
+  constexpr std::uint16_t kBothBlocks = 0b11;
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(address_of(target)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address_of(&barrier)), "h"(kBothBlocks)
+      : "memory");
+}
+
+// Stores four 8x8 fragments. Lane l gives the address of row l % 8 of fragment l / 8.
+__device__ __forceinline__ void store_fragments(void* row, const std::uint32_t* fragments) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address_of(row)),
+      "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
+      : "memory");
+}
+
+}  // namespace moefuse::cuda::sm90

@@ -1,0 +1,16 @@
+// TMA descriptors of 16-bit tensors, for boxes of 64 x 64 under the 128-byte swizzle.
+#pragma once
+
+#include <cuda.h>
+
+#include "core/views.hpp"
+
+namespace moefuse::cuda::sm90 {
+
+// Coordinates {column, offset, base} reach row base + offset, for offsets from 0 to 127.
+CUtensorMap map_batch(const Matrix& rows);
+
+// Coordinates {column, row, expert} of the stored matrices.
+CUtensorMap map_experts(const ExpertMatrices& matrices);
+
+}  // namespace moefuse::cuda::sm90

@@ -1,0 +1,105 @@
+// The meeting point of mainloops and epilogues: 16 lines by 128 columns of a finished product,
+// rounded to the compute type, in shared memory. It turns the tensor cores' fragments into whole
+// vectors of a row, so an epilogue knows nothing of the instruction that made them.
+#pragma once
+
+#include <cstdint>
+
+#include "core/integers.hpp"
+#include "core/views.hpp"
+#include "cuda/tile.hpp"
+#include "cuda/vector.cuh"
+#include "numerics/row_scalars.hpp"
+
+namespace moefuse::cuda {
+
+constexpr int kStripVectors = kSlabColumns / kVectorElements;
+
+struct StripBuffer {
+  // The extra vector spreads a column, which is what stmatrix writes, over all banks.
+  Vector vectors[kStripLines][kStripVectors + 1];
+};
+
+// Where a strip belongs in the output.
+struct Strip {
+  int expert;
+  int slab;                  // counted along the whole output
+  int origin;                // line l is output row origin + l
+  std::uint32_t live_lines;  // bit l is clear if line l is padding
+
+  __device__ Strip(const Tile& tile, int first_line, int slab_in_tile)
+      : expert(tile.expert),
+        slab(tile.first_box / kSlabBoxes + slab_in_tile),
+        origin(tile.origin + first_line),
+        live_lines(lines_below(tile.line_end - first_line) &
+                   ~lines_below(tile.line_begin - first_line)) {}
+
+  [[nodiscard]] __device__ bool has_line(int line) const { return (live_lines >> line & 1U) != 0; }
+
+  [[nodiscard]] __device__ float scale_of(int line, const RowScalars& scales) const {
+    return has_line(line) ? load_scale(scales, origin + line) : 0.0F;
+  }
+
+ private:
+  static __device__ std::uint32_t lines_below(int line) {
+    return (1U << larger(0, smaller(line, kStripLines))) - 1;
+  }
+};
+
+// A warp walks down a strip in passes. kLanes lanes share a line, and each keeps to its column.
+template <int kLanes>
+class StripWalk {
+ public:
+  static constexpr int kLinesPerPass = kWarpSize / kLanes;
+  static constexpr int kPasses = kStripLines / kLinesPerPass;
+
+  static __device__ int vector() { return lane_index() % kLanes; }
+  static __device__ int line(int pass) { return pass * kLinesPerPass + lane_index() / kLanes; }
+
+  static __device__ Vector read(const StripBuffer& buffer, int pass, int vector) {
+    return buffer.vectors[line(pass)][vector];
+  }
+
+  // A warp keeps one value per line in one register: of the lanes that share lines, the v-th keeps
+  // the value of pass v. Lanes past the last pass get a line past the strip.
+  static __device__ int kept_line() { return line(vector()); }
+  static __device__ float kept_value(float kept, int pass) {
+    return __shfl_sync(kAllLanes, kept, pass, kLanes);
+  }
+
+  // This lane's walk through the strip's rows of `matrix`. It skips padding lines, and skips
+  // everything without `has_column` or if the matrix is absent.
+  __device__ StripWalk(const Strip& strip, const Matrix& matrix, int column, bool has_column)
+      : first_(vector_at(matrix, strip.origin + line(0), column)),
+        step_(matrix.stride / kVectorElements * kLinesPerPass),
+        live_lines_(matrix && has_column ? strip.live_lines >> line(0) : 0) {}
+
+  // `ahead` counts vectors to the right of the lane's column.
+  [[nodiscard]] __device__ Vector load(int pass, int ahead = 0) const {
+    return load_once_if(live(pass), at(pass) + ahead);
+  }
+  __device__ void store(int pass, Vector value, int ahead = 0) const {
+    store_once_if(live(pass), at(pass) + ahead, value);
+  }
+  __device__ void prefetch(int pass, int ahead = 0) const {
+    prefetch_to_l2_if(live(pass), at(pass) + ahead);
+  }
+
+  // Moves pass 0 down the strip. Passes beyond its end are skipped like padding.
+  __device__ void skip(int passes) {
+    first_ = at(passes);
+    live_lines_ >>= passes * kLinesPerPass;
+  }
+
+ private:
+  [[nodiscard]] __device__ bool live(int pass) const {
+    return (live_lines_ & 1U << (pass * kLinesPerPass)) != 0;
+  }
+  [[nodiscard]] __device__ Vector* at(int pass) const { return first_ + pass * step_; }
+
+  Vector* first_;
+  std::int64_t step_;
+  std::uint32_t live_lines_;
+};
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,89 @@
+// How a GEMM's output is cut up. A tile is 128 lines by 256 columns of one expert's output. Its
+// columns are four boxes of 64, the unit in which operands are loaded; two boxes are a slab, and 16
+// lines of a slab are a strip, the unit that an epilogue finishes.
+#pragma once
+
+#include "core/integers.hpp"
+#include "core/portability.hpp"
+#include "numerics/activations.hpp"
+
+namespace moefuse::cuda {
+
+constexpr int kBoxSize = 64;
+constexpr int kTileLines = 128;
+constexpr int kTileBoxes = 4;
+constexpr int kSlabBoxes = 2;
+constexpr int kTileSlabs = kTileBoxes / kSlabBoxes;
+constexpr int kSlabColumns = kSlabBoxes * kBoxSize;
+constexpr int kStripLines = 16;
+
+struct alignas(16) Tile {
+  int expert;        // negative once the work has run out
+  int origin;        // line l is output row origin + l
+  int line_begin;    // lines outside [line_begin, line_end) are padding
+  int line_end;      //
+  int first_box;     // counted along the whole output; see ColumnBoxes
+  int depth_begin;   // the product sums over [depth_begin, depth_begin + depth)
+  int depth;         //
+  int shares_boxes;  // nonzero if the other tile of the pair has the same columns
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE bool exists() const { return expert >= 0; }
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE bool has_any_line(int begin, int count) const {
+    return begin < line_end && line_begin < begin + count;
+  }
+};
+
+// Which output columns each box holds. A GLU epilogue needs every gate column in the same slab as
+// its up column. If runs divide a box, consecutive boxes do that already. Otherwise a slab is a box
+// from a gate run and the matching box from the next up run; the last box of a run may overhang it.
+class ColumnBoxes {
+ public:
+  explicit ColumnBoxes(int columns) : ColumnBoxes(columns, GateLayout{kBoxSize}) {}
+
+  ColumnBoxes(int columns, GateLayout layout)
+      : columns_(columns),
+        run_(kBoxSize % layout.run == 0 ? kBoxSize : layout.run),
+        boxes_per_run_(ceil_div(run_, kBoxSize)),
+        count_(ceil_div(columns, run_) * boxes_per_run_) {}
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int columns() const { return columns_; }
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int tiles() const { return ceil_div(count_, kTileBoxes); }
+
+  // How many of the tile's boxes hold output: 0 to kTileBoxes.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int live_boxes(const Tile& tile) const {
+    return larger(0, smaller(kTileBoxes, count_ - tile.first_box));
+  }
+
+  // At least columns() for a box that holds no output.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int first_column(int box) const {
+    const int slab = box / kSlabBoxes;
+    return (slab / boxes_per_run_ * kSlabBoxes + box % kSlabBoxes) * run_ + offset_in_run(slab);
+  }
+
+  // In a GLU's output: the first column that a slab yields, and how many it yields.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int first_activation(int slab) const {
+    return slab / boxes_per_run_ * run_ + offset_in_run(slab);
+  }
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int activations(int slab) const {
+    return smaller(smaller(kBoxSize, run_ - offset_in_run(slab)),
+                   columns_ / 2 - first_activation(slab));
+  }
+
+  // How gate and up alternate within a slab, given how they do in the output.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE GateLayout layout_in_slab(GateLayout layout) const {
+    return run_ == kBoxSize ? layout : GateLayout{kBoxSize};
+  }
+
+ private:
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int offset_in_run(int slab) const {
+    return slab % boxes_per_run_ * kBoxSize;
+  }
+
+  int columns_;
+  int run_;
+  int boxes_per_run_;
+  int count_;
+};
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,108 @@
+// Eight 16-bit values in four registers: what one thread moves at a time.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/views.hpp"
+#include "numerics/floats.hpp"
+
+namespace moefuse::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffffU;
+
+using Vector = uint4;
+static_assert(sizeof(Vector) == kVectorBytes);
+
+__device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+template <class T>
+__device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
+  std::uint32_t word;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <class T>
+__device__ __forceinline__ float2 unpack_pair(std::uint32_t word) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000U)};
+  } else {
+    return {static_cast<float>(bit_cast<T>(static_cast<std::uint16_t>(word))),
+            static_cast<float>(bit_cast<T>(static_cast<std::uint16_t>(word >> 16)))};
+  }
+}
+
+// A Vector widened to FP32.
+struct Floats {
+  float values[kVectorElements];
+
+  __device__ __forceinline__ float& operator[](int i) { return values[i]; }
+  __device__ __forceinline__ float operator[](int i) const { return values[i]; }
+};
+
+template <class T>
+__device__ __forceinline__ Floats unpack(Vector vector) {
+  const float2 a = unpack_pair<T>(vector.x);
+  const float2 b = unpack_pair<T>(vector.y);
+  const float2 c = unpack_pair<T>(vector.z);
+  const float2 d = unpack_pair<T>(vector.w);
+  return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+}
+
+template <class T>
+__device__ __forceinline__ Vector pack(const Floats& f) {
+  return {pack_pair<T>(f[0], f[1]), pack_pair<T>(f[2], f[3]), pack_pair<T>(f[4], f[5]),
+          pack_pair<T>(f[6], f[7])};
+}
+
+__device__ __forceinline__ Vector* vector_at(const Matrix& matrix, int row, int column) {
+  return reinterpret_cast<Vector*>(matrix.at<std::uint16_t>(row, column));
+}
+
+// For data that a kernel touches once: it is first to leave L2, ahead of the GEMM's operands. The
+// condition is a predicate, not a branch, so that neighbouring work can be scheduled across it.
+__device__ __forceinline__ Vector load_once_if(bool condition, const Vector* source) {
+  Vector v{};
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%5]; }"
+      : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+      : "r"(static_cast<int>(condition)), "l"(source));
+  return v;
+}
+
+#ifdef X_PLAIN_STORE
+#define X_CS ""
+#else
+#define X_CS ".cs"
+#endif
+__device__ __forceinline__ void store_once_if(bool condition, Vector* target, Vector v) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p st.global" X_CS
+               ".v4.b32 [%5], {%0, %1, %2, %3}; }" ::"r"(v.x),
+               "r"(v.y), "r"(v.z), "r"(v.w), "r"(static_cast<int>(condition)), "l"(target));
+}
+
+__device__ __forceinline__ void prefetch_to_l2_if(bool condition, const Vector* source) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L2 [%1]; }" ::"r"(
+                   static_cast<int>(condition)),
+               "l"(source));
+}
+
+// The sum over each aligned group of kLanes lanes, in all of them, in a fixed order.
+template <int kLanes, class Number>
+__device__ __forceinline__ Number sum_over_lanes(Number value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,48 @@
+// z = FC1(x), h = probs * f(z), y = FC2(h). Only z outlives the forward pass.
+#pragma once
+
+#include "core/arena.hpp"
+#include "core/views.hpp"
+#include "layers/backend.hpp"
+#include "layers/grouped_linear.hpp"
+
+namespace moefuse {
+
+struct Mlp {
+  Linear fc1;  // w is [experts, 2F, H]
+  ScaledActivation activation;
+  ExpertMatrices w2;  // [experts, H, F]
+  Bias b2;
+
+  [[nodiscard]] int expert_size() const { return w2.columns(); }
+};
+
+// An absent gradient is not computed.
+struct MlpGradients {
+  LinearGradients fc1;
+  RowScalars dprobs;
+  LinearGradients fc2;  // never with dx: the gradient of h does not leave the kernel that makes it
+
+  [[nodiscard]] bool need_dz() const { return fc1.dx || fc1.dw || fc1.dbias; }
+  [[nodiscard]] bool need_z() const { return need_dz() || dprobs || fc2.dw; }
+};
+
+// Each pass's temporaries, laid out in the workspace.
+struct MlpForwardBuffers {
+  Matrix h;
+};
+using MlpBackwardBuffers = ActivationGradients;
+
+MlpForwardBuffers take_forward_buffers(Arena& arena, const Batch& batch, const Mlp& layer);
+
+MlpBackwardBuffers take_backward_buffers(Arena& arena, const Batch& batch, const Backend& backend,
+                                         const Mlp& layer, const MlpGradients& gradients);
+
+// z may be absent, when no backward pass will follow.
+void mlp_forward(Backend& backend, const Mlp& layer, const MlpForwardBuffers& buffers,
+                 const Matrix& z, const Matrix& y);
+
+void mlp_backward(Backend& backend, const Mlp& layer, const MlpBackwardBuffers& buffers,
+                  const Matrix& z, const Matrix& dy, const MlpGradients& gradients);
+
+}  // namespace moefuse

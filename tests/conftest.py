@@ -1,0 +1,37 @@
+import os
+
+import hypothesis
+import pytest
+import torch
+
+import moefuse
+
+os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+HAS_GPU = torch.cuda.is_available() and moefuse.describe_device("cuda").kernels is not None
+CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not HAS_GPU, reason="needs a supported GPU"))
+
+
+@pytest.fixture(scope="session", params=["cpu", CUDA])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session", params=[CUDA])
+def gpu(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(scope="session", params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True, scope="session")
+def poisoned_memory():
+    """Fresh memory often reads as zero, which hides unwritten results. In this mode PyTorch fills
+    every new result with NaN, and every workspace with 0xFF."""
+    torch.use_deterministic_algorithms(True, warn_only=True)

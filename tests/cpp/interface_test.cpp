@@ -1,0 +1,225 @@
+// The C interface on the CPU, as a caller without PyTorch meets it. The Python suite holds the
+// numerical tests; these cover what Python never passes.
+#include <gmock/gmock.h>
+#include <moefuse/moefuse.h>
+
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace {
+
+using testing::Each;
+using testing::FloatNear;
+using testing::HasSubstr;
+using testing::IsNan;
+
+constexpr float kUnwritten = std::numeric_limits<float>::quiet_NaN();
+constexpr std::int64_t kExperts = 3;
+constexpr std::int64_t kRows = 6;
+constexpr std::int64_t kWidth = 8;  // both H and F
+
+// A contiguous FP32 tensor with one value throughout.
+class Filled {
+ public:
+  Filled(const std::vector<std::int64_t>& shape, float value) {
+    view.rank = static_cast<std::int64_t>(shape.size());
+    std::int64_t size = 1;
+    for (auto dimension = shape.size(); dimension-- > 0;) {
+      view.shape[dimension] = shape[dimension];
+      view.strides[dimension] = size;
+      size *= shape[dimension];
+    }
+    values.assign(size, value);
+    view.data = values.data();
+  }
+  Filled(const Filled&) = delete;
+  Filled& operator=(const Filled&) = delete;
+
+  // Everything under one index of the first dimension.
+  [[nodiscard]] std::vector<float> operator[](std::int64_t index) const {
+    const auto begin = values.begin() + index * view.strides[0];
+    return {begin, begin + view.strides[0]};
+  }
+
+  std::vector<float> values;
+  moefuse_tensor view{nullptr, MOEFUSE_FLOAT32, MOEFUSE_CPU, 0, {}, {}};
+};
+
+auto all_near(float value) { return Each(FloatNear(value, 1e-5F * std::abs(value))); }
+
+// Three experts with 2, 0 and 3 rows, and one spare row. Every entry of z is 2.
+class Interface : public testing::Test {
+ protected:
+  Interface() {
+    mlp.x = linear.x = x.view;
+    mlp.counts = linear.counts = {counts.data(), MOEFUSE_INT32, MOEFUSE_CPU, 1, {kExperts}, {1}};
+    mlp.w1 = w1.view;
+    mlp.w2 = linear.w = w2.view;
+    mlp.probs = probs.view;
+  }
+
+  moefuse_status forward() { return moefuse_mlp_forward(&mlp, &y.view, &z.view, &context); }
+
+  void expect_refusal(moefuse_status expected, const std::string& message) {
+    EXPECT_EQ(forward(), expected);
+    EXPECT_THAT(moefuse_last_error(), HasSubstr(message));
+    EXPECT_THAT(y.values, Each(IsNan()));
+    EXPECT_THAT(z.values, Each(IsNan()));
+  }
+
+  std::array<std::int32_t, kExperts> counts{2, 0, 3};
+  Filled x{{kRows, kWidth}, 1};
+  Filled w1{{kExperts, 2 * kWidth, kWidth}, 0.25F};
+  Filled w2{{kExperts, kWidth, kWidth}, 0.5F};
+  Filled probs{{kRows}, 3};
+  Filled y{{kRows, kWidth}, kUnwritten};
+  Filled z{{kRows, 2 * kWidth}, kUnwritten};
+  Filled dy{{kRows, kWidth}, 1};
+  Filled dx{{kRows, kWidth}, kUnwritten};
+  Filled dw2{{kExperts, kWidth, kWidth}, kUnwritten};
+  std::vector<float> workspace = std::vector<float>(4096, kUnwritten);
+  moefuse_context context{workspace.data(), workspace.size() * sizeof(float), nullptr, 0};
+  moefuse_linear linear{};
+  moefuse_mlp mlp{};
+};
+
+TEST_F(Interface, LinearStep) {
+  ASSERT_EQ(moefuse_linear_workspace(&linear, &context.workspace_bytes), MOEFUSE_OK);
+  ASSERT_EQ(moefuse_linear_forward(&linear, &y.view, &context), MOEFUSE_OK);
+  const moefuse_linear_gradients gradients{dx.view, dw2.view, {}, {}};
+  ASSERT_EQ(moefuse_linear_backward(&linear, &dy.view, &gradients, &context), MOEFUSE_OK);
+
+  for (int row = 0; row < kRows; ++row) {
+    EXPECT_THAT(y[row], Each(row < 5 ? 4 : 0));
+    EXPECT_THAT(dx[row], Each(row < 5 ? 4 : 0));
+  }
+  for (int expert = 0; expert < kExperts; ++expert) EXPECT_THAT(dw2[expert], Each(counts[expert]));
+}
+
+TEST_F(Interface, MlpStep) {
+  const Filled dprobs({kRows}, kUnwritten);
+  moefuse_mlp_gradients gradients{};
+  gradients.x = dx.view;
+  gradients.w2 = dw2.view;
+  gradients.probs = dprobs.view;
+  ASSERT_EQ(forward(), MOEFUSE_OK);
+  ASSERT_EQ(moefuse_mlp_backward(&mlp, &dy.view, &z.view, &gradients, &context), MOEFUSE_OK);
+
+  const float sigmoid = 1 / (1 + std::exp(-2.0F));
+  const float f = 4 * sigmoid;
+  const float slopes = 2 * sigmoid * (1 + 2 * (1 - sigmoid)) + 2 * sigmoid;  // by gate and by up
+  EXPECT_THAT(z[4], Each(2));
+  EXPECT_THAT(y[4], all_near(4 * 3 * f));
+  EXPECT_THAT(dx[4], all_near(2 * 4 * 3 * slopes));
+  EXPECT_THAT(dprobs[4], all_near(8 * 4 * f));
+  EXPECT_THAT(dw2[2], all_near(3 * 3 * f));
+  for (const auto& nothing : {z[5], y[5], dx[5], dprobs[5], dw2[1]}) EXPECT_THAT(nothing, Each(0));
+}
+
+TEST_F(Interface, ForwardNeedsNoZButBackwardDoes) {
+  EXPECT_EQ(moefuse_mlp_forward(&mlp, &y.view, nullptr, &context), MOEFUSE_OK);
+  moefuse_mlp_gradients gradients{};
+  gradients.x = dx.view;
+  EXPECT_EQ(moefuse_mlp_backward(&mlp, &dy.view, nullptr, &gradients, &context), MOEFUSE_BAD_VALUE);
+  EXPECT_STREQ(moefuse_last_error(), "z: expected shape [R, 2F], got no tensor");
+}
+
+TEST_F(Interface, AStridedResultKeepsItsGaps) {
+  Filled wide({kRows, 2 * kWidth}, -1);
+  wide.view.shape[1] = kWidth;
+  ASSERT_EQ(moefuse_linear_forward(&linear, &wide.view, &context), MOEFUSE_OK);
+  for (std::int64_t i = 0; i < kRows * 2 * kWidth; ++i) {
+    EXPECT_EQ(wide.values[i] == -1, i % (2 * kWidth) >= kWidth) << i;
+  }
+}
+
+TEST_F(Interface, TheQueriedWorkspaceIsEnoughAndNoMore) {
+  ASSERT_EQ(moefuse_mlp_forward_workspace(&mlp, &context.workspace_bytes), MOEFUSE_OK);
+  --context.workspace_bytes;
+  expect_refusal(MOEFUSE_BAD_VALUE, "workspace: expected");
+  ++context.workspace_bytes;
+  ASSERT_EQ(forward(), MOEFUSE_OK);
+  workspace.erase(workspace.begin(), workspace.begin() + static_cast<int>(context.workspace_bytes / sizeof(float)));
+  EXPECT_THAT(workspace, Each(IsNan()));
+}
+
+TEST_F(Interface, RefusesAMisalignedWorkspace) {
+  context.workspace = &workspace[1];
+  expect_refusal(MOEFUSE_BAD_VALUE, "workspace: expected data aligned to 16 bytes");
+}
+
+TEST_F(Interface, RefusesMisalignedData) {
+  mlp.w2.data = &w2.values[1];
+  expect_refusal(MOEFUSE_BAD_VALUE, "w2: expected data aligned to 16 bytes");
+}
+
+TEST_F(Interface, RefusesOverlappingRows) {
+  mlp.x.strides[0] = 0;
+  expect_refusal(MOEFUSE_BAD_VALUE, "x: expected stride 0 to be a multiple of 8 from 8");
+}
+
+TEST_F(Interface, RefusesAnUnknownType) {
+  mlp.w1.dtype = 99;
+  expect_refusal(MOEFUSE_BAD_TYPE, "w1: expected a moefuse_dtype, got 99");
+}
+
+TEST_F(Interface, RefusesAnUnknownActivation) {
+  mlp.activation.kind = 99;
+  expect_refusal(MOEFUSE_BAD_VALUE, "activation: expected a moefuse_activation_kind, got 99");
+}
+
+TEST_F(Interface, RefusesMixedDevices) {
+  mlp.probs.device = 0;
+  expect_refusal(MOEFUSE_BAD_VALUE, "probs: expected device cpu, as x, got cuda:0");
+}
+
+TEST_F(Interface, RefusesCountsBeyondTheRowsAndThenStillWorks) {
+  counts[1] = 2;
+  expect_refusal(MOEFUSE_BAD_VALUE, "counts: expected a sum of at most 6 (the rows of x), got 7");
+  counts[1] = 1;
+  EXPECT_EQ(forward(), MOEFUSE_OK);
+}
+
+TEST_F(Interface, RefusesNullPointers) {
+  EXPECT_EQ(moefuse_mlp_forward(nullptr, &y.view, nullptr, &context), MOEFUSE_BAD_VALUE);
+  EXPECT_EQ(moefuse_mlp_forward(&mlp, nullptr, nullptr, &context), MOEFUSE_BAD_VALUE);
+  EXPECT_EQ(moefuse_mlp_forward(&mlp, &y.view, nullptr, nullptr), MOEFUSE_BAD_VALUE);
+  EXPECT_EQ(moefuse_linear_workspace(&linear, nullptr), MOEFUSE_BAD_VALUE);
+  EXPECT_STREQ(moefuse_last_error(), "bytes: expected a pointer, got null");
+}
+
+TEST_F(Interface, RefusesAGradientWithoutItsInput) {
+  moefuse_linear_gradients gradients{};
+  gradients.bias_scale = probs.view;
+  EXPECT_EQ(moefuse_linear_backward(&linear, &dy.view, &gradients, &context), MOEFUSE_BAD_VALUE);
+  EXPECT_THAT(moefuse_last_error(), HasSubstr("as bias_scale is absent"));
+}
+
+TEST_F(Interface, RefusesADeviceWithoutKernels) {
+  constexpr int kNoSuchGpu = 1000;
+  for (moefuse_tensor* tensor : {&linear.x, &linear.w}) {
+    tensor->device = kNoSuchGpu;
+    tensor->dtype = MOEFUSE_BFLOAT16;
+  }
+  moefuse_device_report report{};
+  ASSERT_EQ(moefuse_describe_device(kNoSuchGpu, &report), MOEFUSE_OK);
+  EXPECT_STREQ(report.kernels, "");
+  EXPECT_EQ(moefuse_linear_workspace(&linear, &context.workspace_bytes), MOEFUSE_NO_KERNEL);
+  EXPECT_THAT(moefuse_last_error(), HasSubstr(std::string("cuda:1000: ") + report.reason));
+}
+
+TEST_F(Interface, EachThreadHasItsOwnLastError) {
+  ASSERT_EQ(moefuse_linear_workspace(&linear, nullptr), MOEFUSE_BAD_VALUE);
+  std::thread([] {
+    EXPECT_EQ(moefuse_linear_workspace(nullptr, nullptr), MOEFUSE_BAD_VALUE);
+    EXPECT_THAT(moefuse_last_error(), HasSubstr("layer"));
+  }).join();
+  EXPECT_THAT(moefuse_last_error(), HasSubstr("bytes"));
+}
+
+}  // namespace

@@ -1,0 +1,122 @@
+#include "cuda/schedule.hpp"
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "core/views.hpp"
+
+namespace moefuse::cuda {
+namespace {
+
+// What the plan kernel makes of some counts.
+class HostPlan {
+ public:
+  explicit HostPlan(const std::vector<int>& counts) : starts_(1), order_(counts.size()) {
+    for (const int count : counts) {
+      const ExpertStart last = starts_.back();
+      const TileStack stack = TileStack::covering(count);
+      starts_.push_back(
+          {last.row + count, {last.tiles.pairs + stack.pairs, last.tiles.singles + stack.singles}});
+    }
+    std::iota(order_.begin(), order_.end(), 0);
+    std::stable_sort(order_.begin(), order_.end(),
+                     [&](int a, int b) { return counts[a] > counts[b]; });
+  }
+
+  Plan view() { return {starts_.data(), order_.data(), static_cast<int>(order_.size())}; }
+
+ private:
+  std::vector<ExpertStart> starts_;
+  std::vector<int> order_;
+};
+
+// In the order of work, without those beyond the last column. Also checks that the tiles of a pair
+// can share a ring of stages.
+template <class Schedule>
+std::vector<Tile> live_tiles(const Schedule& schedule) {
+  std::vector<Tile> tiles;
+  for (int work = 0; schedule.pair(work).tiles[0].exists(); ++work) {
+    const TilePair pair = schedule.pair(work);
+    const auto& [first, second] = pair.tiles;
+    EXPECT_EQ(first.expert, second.expert);
+    EXPECT_EQ(first.depth, second.depth);
+    EXPECT_EQ(first.shares_boxes != 0, first.first_box == second.first_box);
+    for (const Tile& tile : pair.tiles) {
+      if (tile.first_box < schedule.column_tiles * kTileBoxes) tiles.push_back(tile);
+    }
+  }
+  return tiles;
+}
+
+// How often each line of each column of tiles is written.
+class Coverage {
+ public:
+  Coverage(int lines, int column_tiles) : times_(column_tiles, std::vector<int>(lines)) {}
+
+  void add(const Tile& tile) {
+    for (int line = tile.line_begin; line < tile.line_end; ++line) {
+      ++times_.at(tile.first_box / kTileBoxes).at(tile.origin + line);
+    }
+  }
+
+  void expect_everything_once() const { EXPECT_THAT(times_, testing::Each(testing::Each(1))); }
+
+ private:
+  std::vector<std::vector<int>> times_;
+};
+
+using Schedules = testing::TestWithParam<std::tuple<std::vector<int>, int>>;
+
+TEST_P(Schedules, RowTilesCoverEachRowOnceAndStayWithinTheirExpert) {
+  const auto& [counts, column_tiles] = GetParam();
+  HostPlan storage(counts);
+  const Plan plan = storage.view();
+  Coverage coverage(plan.live_rows(), column_tiles);
+  for (const Tile& tile : live_tiles(RowSchedule{plan, column_tiles, kBoxSize})) {
+    coverage.add(tile);
+    EXPECT_LT(tile.line_begin, tile.line_end);
+    EXPECT_GE(tile.origin + tile.line_begin, plan.first_row(tile.expert));
+    EXPECT_LE(tile.origin + kTileLines, plan.first_row(tile.expert + 1));
+  }
+  coverage.expect_everything_once();
+}
+
+TEST_P(Schedules, WeightTilesCoverEveryExpertLongestFirst) {
+  const auto& [counts, column_tiles] = GetParam();
+  HostPlan storage(counts);
+  const Plan plan = storage.view();
+  for (const int lines : {8, 128, 136, 384, 704}) {
+    std::vector<Coverage> coverages(counts.size(), Coverage(lines, column_tiles));
+    int previous_depth = kMaxRows;
+    for (const Tile& tile : live_tiles(WeightSchedule{plan, column_tiles, lines})) {
+      coverages.at(tile.expert).add(tile);
+      EXPECT_EQ(tile.depth_begin, plan.first_row(tile.expert));
+      EXPECT_EQ(tile.depth, counts[tile.expert]);
+      EXPECT_LE(tile.depth, previous_depth);
+      previous_depth = tile.depth;
+    }
+    for (const Coverage& coverage : coverages) coverage.expect_everything_once();
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    CountsAndWidths, Schedules,
+    testing::Combine(testing::Values(std::vector{0}, std::vector{1}, std::vector{0, 0, 700, 0},
+                                     std::vector{127, 128, 129, 0, 255, 256, 257, 384, 1}),
+                     testing::Values(1, 2, 3, 8, 9, 19)));
+
+TEST(RowSchedule, TheLastOfTheMostRowsIsReached) {
+  HostPlan storage({kMaxRows - 1, 1});
+  const RowSchedule schedule{storage.view(), 4, kBoxSize};
+  const int items = schedule.plan.starts[2].tiles.work_items(schedule.column_tiles);
+  const Tile last = schedule.pair(items - 1).tiles[1];
+  EXPECT_EQ(last.origin + last.line_begin, kMaxRows - 1);
+  EXPECT_EQ(last.first_box, 3 * kTileBoxes);
+  EXPECT_FALSE(schedule.pair(items).tiles[0].exists());
+}
+
+}  // namespace
+}  // namespace moefuse::cuda

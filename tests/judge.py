@@ -1,0 +1,60 @@
+"""Comparisons in which one bad row cannot hide among many good ones."""
+
+import torch
+
+TOLERANCES = {torch.bfloat16: 1e-2, torch.float16: 1.5e-3, torch.float32: 1e-5}
+
+
+def assert_rows_close(label, actual, expected, tolerance, least_scale=0.0):
+    """Each row's L2 error, relative to its norm. A row that is small by cancellation is held to the
+    typical norm instead. Where all rows are zero, only zero passes."""
+    norms = expected.norm(dim=1)
+    scales = norms.maximum(norms.square().mean().sqrt()).clamp_min(least_scale)
+    errors = (actual - expected).norm(dim=1)
+    bad = (~(errors <= tolerance * scales)).nonzero().flatten().tolist()
+    assert not bad, f"{label}: rows {bad[:8]} are off by {(errors / scales)[bad[:8]].tolist()}"
+
+
+def assert_matches_reference(problem, results=None):
+    results = results or problem.run()
+    expected = problem.expected()
+    tolerance = TOLERANCES[problem.dy.dtype]
+    sizes = [*problem.counts, len(problem.dy) - sum(problem.counts)]
+    for name, result in results.items():
+        like = problem.tensors.get(name, problem.dy)
+        assert (result.shape, result.dtype, result.device) == (like.shape, like.dtype, like.device)
+        actual, wanted = result.cpu().double(), expected[name]
+        least_scale = 0.0
+        if actual.ndim == 1:  # each is the dot product of dy with a row of values near 1
+            actual, wanted, least_scale = (
+                actual[:, None],
+                wanted[:, None],
+                problem.dy.shape[1] ** 0.5,
+            )
+        if name in ("y", "x", "probs", "bias_scale"):
+            (*actual, spare), (*wanted, _) = actual.split(sizes), wanted.split(sizes)
+            assert not spare.any(), f"{name}: spare rows are not zero"
+        for expert, parts in enumerate(zip(actual, wanted, strict=True)):
+            assert_rows_close(
+                f"{name} of expert {expert}", *torch.atleast_2d(parts), tolerance, least_scale
+            )
+
+
+def assert_equals_reference(problem):
+    """For problems on Exact data."""
+    results, expected = problem.run(), problem.expected(every_rounding=True)
+    for name, result in results.items():
+        torch.testing.assert_close(
+            result.cpu(),
+            expected[name].to(result.dtype),
+            rtol=0,
+            atol=0,
+            msg=lambda m, n=name: f"{n}: {m}",
+        )
+
+
+def assert_same_bits(results, others):
+    for name, result in results.items():
+        torch.testing.assert_close(
+            result, others[name], rtol=0, atol=0, msg=lambda m, n=name: f"{n}: {m}"
+        )

@@ -1,0 +1,145 @@
+"""Random layers, scaled so that their results are near 1, and the ways to run them."""
+
+import dataclasses
+
+import torch
+
+import moefuse
+import reference
+
+ROW_TENSORS = ("x", "probs", "bias_scale")
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    tensors: dict  # by the layer's argument names
+    counts: list
+    dy: torch.Tensor
+    activation: object = None  # None for a linear layer
+
+    def replace(self, **tensors):
+        """With other tensors. None leaves one out."""
+        dy = tensors.pop("dy", self.dy)
+        merged = {name: t for name, t in {**self.tensors, **tensors}.items() if t is not None}
+        return dataclasses.replace(self, tensors=merged, dy=dy)
+
+    def with_counts(self, counts):
+        return dataclasses.replace(self, counts=counts)
+
+    def take_rows(self, rows, counts):
+        taken = {name: t[rows] for name, t in self.tensors.items() if name in ROW_TENSORS}
+        return self.replace(dy=self.dy[rows], **taken).with_counts(counts)
+
+    def forward(self, counts=None, **tensors):
+        if counts is None:
+            counts = torch.tensor(self.counts, device=self.dy.device)
+        arguments = {**self.tensors, **tensors, "counts": counts}
+        if self.activation is None:
+            return moefuse.grouped_linear(**arguments)
+        return moefuse.grouped_mlp(**arguments, activation=self.activation)
+
+    def run(self, counts=None, wanted=None):
+        """y, and each wanted gradient under the name of its input."""
+        leaves = {
+            name: self.tensors[name].detach().requires_grad_() for name in wanted or self.tensors
+        }
+        return results_of(self.forward(counts, **leaves), leaves, self.dy)
+
+    def expected(self, every_rounding=False):
+        leaves = {
+            name: t.detach().cpu().double().requires_grad_() for name, t in self.tensors.items()
+        }
+        if self.activation is None:
+            y = reference.linear(**leaves, counts=self.counts)
+        else:
+            y = reference.mlp(
+                **leaves,
+                counts=self.counts,
+                activation=self.activation,
+                z_type=self.dy.dtype,
+                other_type=self.dy.dtype if every_rounding else torch.float64,
+            )
+        return results_of(y, leaves, self.dy.cpu().double())
+
+
+def results_of(y, leaves, dy):
+    gradients = torch.autograd.grad(y, list(leaves.values()), dy)
+    return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+
+class Normal:
+    def __init__(self, device, dtype):
+        self.generator = torch.Generator().manual_seed(0)
+        self.device, self.dtype = device, dtype
+
+    def values(self, *shape):
+        return torch.randn(shape, generator=self.generator)
+
+    def scales(self, rows):
+        return torch.rand(rows, generator=self.generator) + 0.5
+
+    def weight_scale(self, depth):
+        return depth**-0.5
+
+    def matrix(self, *shape):
+        return self.values(*shape).to(self.device, self.dtype)
+
+    def weights(self, *shape, transposed):
+        w = (self.values(*shape) * self.weight_scale(shape[-1])).to(self.device, self.dtype)
+        return w.mT.contiguous().mT if transposed else w
+
+
+class Exact(Normal):
+    """Small integers times a power of two per 8x8 block. Every FP32 sum of them is exact."""
+
+    def values(self, *shape):
+        *outer, rows, columns = shape
+        exponents = torch.randint(
+            -1, 1, (*outer, rows // 8 + 1, columns // 8), generator=self.generator
+        )
+        blocks = exponents.repeat_interleave(8, -2)[..., :rows, :].repeat_interleave(8, -1)
+        return torch.randint(-2, 3, shape, generator=self.generator) * 2.0**blocks
+
+    def scales(self, rows):
+        return torch.randint(0, 3, (rows,), generator=self.generator).float()
+
+    def weight_scale(self, depth):
+        return 0.25
+
+
+def linear_problem(
+    device, dtype, counts, inputs=256, outputs=256, *, spare=0, transposed=False, data=Normal
+):
+    draw, rows = data(device, dtype), sum(counts) + spare
+    tensors = {
+        "x": draw.matrix(rows, inputs),
+        "w": draw.weights(len(counts), outputs, inputs, transposed=transposed),
+        "bias": draw.matrix(len(counts), outputs),
+        "bias_scale": draw.scales(rows).to(device),
+    }
+    return Problem(tensors, counts, draw.matrix(rows, outputs))
+
+
+def mlp_problem(
+    device,
+    dtype,
+    counts,
+    hidden=256,
+    width=256,
+    *,
+    activation=None,
+    spare=0,
+    transposed=False,
+    data=Normal,
+):
+    draw, rows, experts = data(device, dtype), sum(counts) + spare, len(counts)
+    tensors = {
+        "x": draw.matrix(rows, hidden),
+        "w1": draw.weights(experts, 2 * width, hidden, transposed=transposed),
+        "w2": draw.weights(experts, hidden, width, transposed=transposed),
+        "probs": draw.scales(rows).to(device),
+        "b1": draw.matrix(experts, 2 * width) / 2,
+        "b2": draw.matrix(experts, hidden) / 2,
+        "bias_scale": draw.scales(rows).to(device),
+    }
+    return Problem(tensors, counts, draw.matrix(rows, hidden), activation or moefuse.SwiGLU())

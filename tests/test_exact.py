@@ -1,0 +1,80 @@
+"""Equality on exact data, through every kernel: each type, weight layout, gate layout and edge."""
+
+import pytest
+import torch
+
+import moefuse
+from judge import assert_equals_reference
+from problems import Exact, linear_problem, mlp_problem
+
+layouts = pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
+
+# Shorter than a pipeline stage, half a tile, odd and even numbers of tiles, and none.
+COUNTS = [1, 0, 127, 129, 44, 64, 300, 0]
+
+
+def polynomial_glu(interleave=None):
+    """With alpha = 0 the sigmoid is exactly 1/2."""
+    return moefuse.ClampedGeGLU(limit=2.0, alpha=0.0, offset=1.0, interleave=interleave)
+
+
+@layouts
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), [(64, 256), (8, 8), (72, 136), (328, 120), (192, 584), (520, 2312)]
+)
+def test_linear(device, dtype, transposed, inputs, outputs):
+    assert_equals_reference(
+        linear_problem(
+            device, dtype, COUNTS, inputs, outputs, spare=3, transposed=transposed, data=Exact
+        )
+    )
+
+
+@layouts
+@pytest.mark.parametrize(
+    ("width", "interleave"),
+    [(128, None), (8, None), (32, None), (200, None), (328, None), (136, 1), (24, 8), (160, 16),
+     (96, 32), (192, 64), (72, 24), (192, 96), (256, 128)],
+)  # fmt: skip
+def test_mlp(device, dtype, transposed, width, interleave):
+    activation = polynomial_glu(interleave)
+    assert_equals_reference(
+        mlp_problem(
+            device,
+            dtype,
+            COUNTS,
+            136,
+            width,
+            activation=activation,
+            spare=3,
+            transposed=transposed,
+            data=Exact,
+        )
+    )
+
+
+@pytest.mark.parametrize("hidden", [64, 320])
+def test_many_more_tiles_than_the_gpu_has_blocks(device, hidden):
+    counts = [(37 * expert) % 211 for expert in range(300)]
+    assert_equals_reference(
+        mlp_problem(
+            device, torch.bfloat16, counts, hidden, 264, activation=polynomial_glu(), data=Exact
+        )
+    )
+
+
+def test_the_most_experts(device):
+    counts = [expert % 3 for expert in range(4096)]
+    problem = linear_problem(device, torch.bfloat16, counts, 8, 16, data=Exact)
+    assert_equals_reference(problem)
+    assert torch.equal(problem.forward(counts=counts), problem.forward())
+
+
+def test_every_finite_value_is_read_and_rounded_as_pytorch_does(device, dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    values = values[values.isfinite()].view(1, -1).to(device)
+    # Scales that keep a value, that end in ties, that overflow, and that reach the subnormals.
+    scales = torch.tensor([1.0, 1.5, 1.25, 0.7, 3.0, 2.0**-3, 2.0**-9], device=device)
+    x, w = values.new_zeros(len(scales), 8), values.new_zeros(1, values.shape[1], 8)
+    y = moefuse.grouped_linear(x, w, [len(scales)], values, bias_scale=scales)
+    assert torch.equal(y, (scales[:, None] * values.float()).to(dtype))
