@@ -12,6 +12,7 @@ if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
 endif()
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(GNUInstallDirs)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
@@ -20,6 +21,7 @@ add_library(moefuse SHARED
   src/api/entries.cpp
   src/api/tensor_reader.cpp
   src/cpu/backend.cpp
+  src/cpu/convert.cpp
   src/cpu/gemms.cpp
   src/cpu/rowwise.cpp
   src/cpu/sgemm.cpp

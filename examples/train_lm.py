@@ -125,7 +125,9 @@ def train(text: bytes, size: Size, device: torch.device, steps: int, compare: bo
     trainers = {"moefuse": Trainer(size, moefuse.grouped_mlp, device)}
     if compare:
         trainers["pytorch"] = Trainer(size, plain_experts, device)
-    all_windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, size.context + 1, 1)
+    all_windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(
+        0, size.context + 1, 1
+    )
     generator = torch.Generator().manual_seed(0)
 
     print(f"Mean loss in nats per byte, on {device}")

@@ -162,8 +162,7 @@ MOEFUSE_API moefuse_status moefuse_mlp_backward_workspace(const moefuse_mlp* lay
                                                           const moefuse_mlp_gradients* gradients,
                                                           size_t* bytes);
 
-/* dy is [R, H]. z comes from the forward pass; the gradients of b2 and bias_scale do not need it.
- */
+/* dy is [R, H]. z is the forward pass's; the gradients of b2 and bias_scale do not need it. */
 MOEFUSE_API moefuse_status moefuse_mlp_backward(const moefuse_mlp* layer, const moefuse_tensor* dy,
                                                 const moefuse_tensor* z,
                                                 const moefuse_mlp_gradients* gradients,

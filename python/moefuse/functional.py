@@ -140,7 +140,8 @@ def _per_row(name: str, values: Tensor | None, x: Tensor) -> Tensor | None:
     rows = math.prod(leading)
     if tuple(values.shape) not in (leading, (*leading, 1), (rows,), (rows, 1)):
         raise ValueError(
-            f"{name}: expected shape {list(leading)}, one value per row of x, got {list(values.shape)}"
+            f"{name}: expected shape {list(leading)}, one value per row of x, "
+            f"got {list(values.shape)}"
         )
     return values if values.ndim == 1 else values.reshape(rows)
 

@@ -18,8 +18,9 @@ Bias read_bias(const TensorReader& reader, const Argument& values, const moefuse
 
 GateLayout read_gate_layout(int interleave, int expert_size) {
   if (interleave == 0) return {expert_size};
-  const bool whole_vectors = interleave > 0 && interleave % kVectorElements == 0;
-  if (interleave != 1 && !(whole_vectors && expert_size % interleave == 0)) {
+  const bool whole_vectors =
+      interleave > 0 && interleave % kVectorElements == 0 && expert_size % interleave == 0;
+  if (interleave != 1 && !whole_vectors) {
     fail(Fault::kValue, "activation: expected an interleave of 1, or a multiple of ",
          kVectorElements, " that divides F = ", expert_size, ", got ", interleave);
   }

@@ -66,8 +66,9 @@ std::string bracketed(const std::int64_t* values, std::int64_t count) {
 }
 
 std::string shape_of(const moefuse_tensor& tensor) {
-  if (tensor.rank < 0 || tensor.rank > MOEFUSE_MAX_RANK)
+  if (tensor.rank < 0 || tensor.rank > MOEFUSE_MAX_RANK) {
     return concatenate(tensor.rank, " dimensions");
+  }
   return bracketed(tensor.shape, tensor.rank);
 }
 
@@ -107,9 +108,9 @@ std::int64_t outer_stride(const Argument& argument, int dimension, std::int64_t 
   return stride;
 }
 
-constexpr std::int64_t kMaxRowStride = std::numeric_limits<int>::max();  // a BLAS takes an int
-constexpr std::int64_t kMaxExpertStride =
-    (std::int64_t{1} << 39) - 1;  // TMA takes 40 bits of bytes
+// A BLAS takes a stride as an int, and TMA as 40 bits of bytes.
+constexpr std::int64_t kMaxRowStride = std::numeric_limits<int>::max();
+constexpr std::int64_t kMaxExpertStride = (std::int64_t{1} << 39) - 1;
 
 void check_host_counts(const Counts& counts, int rows) {
   std::int64_t sum = 0;
@@ -185,8 +186,8 @@ Batch TensorReader::batch(const moefuse_tensor& counts, Extent experts) const {
   if (!on_host) require_device(argument);
 
   Batch batch = batch_;
-  batch.counts = {require_shape(argument, {experts}, size_of(dtype)), dtype, counts.strides[0],
-                  experts.size, on_host};
+  const void* data = require_shape(argument, {experts}, size_of(dtype));
+  batch.counts = {data, dtype, counts.strides[0], static_cast<int>(counts.shape[0]), on_host};
   if (on_host) check_host_counts(batch.counts, batch.rows);
   return batch;
 }

@@ -19,11 +19,7 @@ constexpr int kMaxThreads = 64;  // as many callers at once as OpenBLAS is built
 // The fused steps run as a GEMM and a pass over its result, with the same roundings as on a GPU.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const Batch& batch, int threads)
-      : batch_(batch),
-        call_{
-            batch.dtype, std::min(threads > 0 ? threads : omp_get_max_threads(), kMaxThreads), {}} {
-  }
+  CpuBackend(const Batch& batch, int threads) : batch_(batch), call_{batch.dtype, threads, {}} {}
 
   float* take_row_sum_parts(Arena& /*arena*/, int /*columns*/) const override { return nullptr; }
 
@@ -96,7 +92,8 @@ const DeviceReport& report() {
 }
 
 std::unique_ptr<Backend> make_backend(const Batch& batch, int threads) {
-  return std::make_unique<CpuBackend>(batch, threads);
+  const int wanted = threads > 0 ? threads : omp_get_max_threads();
+  return std::make_unique<CpuBackend>(batch, std::min(wanted, kMaxThreads));
 }
 
 }  // namespace moefuse::cpu

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <memory>
-#include <type_traits>
 
 #include "core/integers.hpp"
+#include "cpu/convert.hpp"
 #include "cpu/sgemm.hpp"
 #include "numerics/row_scalars.hpp"
 
@@ -27,11 +27,9 @@ struct alignas(64) Scratch {
 
   void clear_sums(int rows) { std::fill_n(sums.begin(), rows * kBlockColumns, 0.0F); }
 
-  template <class T>
-  void store_sums(const Matrix& out, Range rows, Range columns) {
+  void store_sums(const Call& call, const Matrix& out, Range rows, Range columns) {
     for (int row = 0; row < rows.size; ++row) {
-      std::transform(sums_of(row), sums_of(row) + columns.size,
-                     out.at<T>(rows.begin + row, columns.begin), [](float sum) { return T(sum); });
+      narrow(call, sums_of(row), out, rows.begin + row, columns);
     }
   }
 };
@@ -47,57 +45,63 @@ struct Factor {
   bool transposed;
 
   // FP32 is read in place.
-  template <class T>
-  Panel widen(Range outputs, Range depth, float* buffer) const {
+  Panel as_panel(const Call& call, Range outputs, Range depth, float* buffer) const {
     const Range rows = transposed ? depth : outputs;
     const Range columns = transposed ? outputs : depth;
-    if constexpr (std::is_same_v<T, float>) {
+    if (call.dtype == DType::kFloat32) {
       return {stored.at<float>(rows.begin, columns.begin), static_cast<int>(stored.stride),
               transposed};
-    } else {
-      float* target = buffer;
-      for (int row = rows.begin; row < rows.end(); ++row) {
-        const T* source = stored.at<T>(row, columns.begin);
-        target = std::transform(source, source + columns.size, target,
-                                [](T value) { return static_cast<float>(value); });
-      }
-      return {buffer, columns.size, transposed};
     }
+    float* target = buffer;
+    for (int row = rows.begin; row < rows.end(); ++row, target += columns.size) {
+      widen(call, stored, row, columns, target);
+    }
+    return {buffer, columns.size, transposed};
   }
 
   // Into the layout that ordered_product() reads, a half-filled last patch completed with zeros.
-  template <class T>
-  void widen_to_patches(Range outputs, Range depth, float* buffer) const {
-    const std::int64_t output_step = transposed ? 1 : stored.stride;
-    const std::int64_t depth_step = transposed ? stored.stride : 1;
-    for (int first = outputs.begin; first < outputs.end(); first += kPatchColumns) {
-      const int width = std::min(kPatchColumns, outputs.end() - first);
-      for (int k = depth.begin; k < depth.end(); ++k, buffer += kPatchColumns) {
-        const T* source = stored.at<T>(0) + first * output_step + k * depth_step;
-        for (int i = 0; i < width; ++i) buffer[i] = static_cast<float>(source[i * output_step]);
-        std::fill(buffer + width, buffer + kPatchColumns, 0.0F);
+  void as_patches(const Call& call, Range outputs, Range depth, float* buffer) const {
+    const auto place = [&](std::ptrdiff_t output, std::ptrdiff_t k) {
+      return buffer + (output / kPatchColumns * depth.size + k) * kPatchColumns +
+             output % kPatchColumns;
+    };
+    const int padded = ceil_div(outputs.size, kPatchColumns) * kPatchColumns;
+    std::array<float, std::max(kBlockColumns, kBlockDepth)> line{};
+    if (transposed) {
+      for (int k = 0; k < depth.size; ++k) {
+        widen(call, stored, depth.begin + k, outputs, line.data());
+        for (int output = 0; output < padded; output += kPatchColumns) {
+          std::copy_n(&line[output], kPatchColumns, place(output, k));
+        }
       }
+      return;
+    }
+    for (int output = 0; output < padded; ++output) {
+      if (output == outputs.size) line.fill(0.0F);
+      if (output < outputs.size) widen(call, stored, outputs.begin + output, depth, line.data());
+      for (int k = 0; k < depth.size; ++k) *place(output, k) = line[k];
     }
   }
 };
 
-// scratch.sums = a[rows] b[columns]^T over `depth`. With kOrdered, see ordered_product().
-template <class T, bool kOrdered>
-void multiply_block(const Factor& a, Range rows, const Factor& b, Range columns, Range depth,
-                    Scratch& scratch) {
+enum class Product { kBlas, kOrdered };  // see sgemm.hpp
+
+// scratch.sums = a[rows] b[columns]^T over `depth`.
+void multiply_block(const Call& call, Product product, const Factor& a, Range rows, const Factor& b,
+                    Range columns, Range depth, Scratch& scratch) {
   const int padded_rows = ceil_div(rows.size, kPatchRows) * kPatchRows;
   scratch.clear_sums(padded_rows);
   for (int begin = depth.begin; begin < depth.end(); begin += kBlockDepth) {
     const Range step{begin, std::min(kBlockDepth, depth.end() - begin)};
     const ProductShape shape{rows.size, columns.size, step.size};
-    const Panel left = a.widen<T>(rows, step, scratch.a.data());
-    if constexpr (kOrdered) {
-      std::fill_n(scratch.a.begin() + rows.size * step.size, (padded_rows - rows.size) * step.size,
-                  0.0F);
-      b.widen_to_patches<T>(columns, step, scratch.b.data());
+    const Panel left = a.as_panel(call, rows, step, scratch.a.data());
+    if (product == Product::kOrdered) {
+      const int filled = rows.size * step.size;
+      std::fill_n(scratch.a.begin() + filled, padded_rows * step.size - filled, 0.0F);
+      b.as_patches(call, columns, step, scratch.b.data());
       ordered_product(shape, left, scratch.b.data(), scratch.sums.data(), kBlockColumns);
     } else {
-      const Panel right = b.widen<T>(columns, step, scratch.b.data());
+      const Panel right = b.as_panel(call, columns, step, scratch.b.data());
       blas_product(shape, left, right, scratch.sums.data(), kBlockColumns);
     }
   }
@@ -120,19 +124,19 @@ void linear(const Call& call, const Matrix& x, const ExpertMatrices& w, const Bi
   const std::vector<Segment> segments = call.segments(kBlockRows);
   const std::vector<Range> column_blocks = split({0, y.columns}, kBlockColumns);
   const auto scratches = scratch_for(call);
+  // Only the 16-bit types promise a row the same bits in any batch.
+  const Product product = call.dtype == DType::kFloat32 ? Product::kBlas : Product::kOrdered;
   call.visit_element([&](auto element) {
     using T = decltype(element);
-    // Only the 16-bit types promise a row the same bits in any batch.
-    constexpr bool kOrdered = !std::is_same_v<T, float>;
     call.in_parallel(segments.size() * column_blocks.size(), [&](std::size_t task, int thread) {
       const Segment& segment = segments[task / column_blocks.size()];
       const Range columns = column_blocks[task % column_blocks.size()];
       Scratch& scratch = scratches[thread];
-      multiply_block<T, kOrdered>({x, false}, segment.rows,
-                                  {w.stored_by<T>(segment.expert), w.transposed}, columns,
-                                  {0, x.columns}, scratch);
+      multiply_block(call, product, {x, false}, segment.rows,
+                     {w.stored_by<T>(segment.expert), w.transposed}, columns, {0, x.columns},
+                     scratch);
       if (bias.values) add_bias<T>(bias, segment, columns, scratch);
-      scratch.store_sums<T>(y, segment.rows, columns);
+      scratch.store_sums(call, y, segment.rows, columns);
     });
     for (int row = call.live_rows(); row < y.rows; ++row) std::fill_n(y.at<T>(row), y.columns, T{});
   });
@@ -151,9 +155,9 @@ void sum_outer_products(const Call& call, const Matrix& left, const Matrix& righ
       const Range rows = row_blocks[task % blocks / column_blocks.size()];
       const Range columns = column_blocks[task % column_blocks.size()];
       Scratch& scratch = scratches[thread];
-      multiply_block<T, false>({left, true}, rows, {right, true}, columns, call.experts[expert],
-                               scratch);
-      scratch.store_sums<T>(out.stored_by<T>(expert), rows, columns);
+      multiply_block(call, Product::kBlas, {left, true}, rows, {right, true}, columns,
+                     call.experts[expert], scratch);
+      scratch.store_sums(call, out.stored_by<T>(expert), rows, columns);
     });
   });
 }

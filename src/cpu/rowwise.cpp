@@ -2,92 +2,94 @@
 
 #include <algorithm>
 #include <array>
+#include <vector>
 
+#include "cpu/convert.hpp"
 #include "numerics/activations.hpp"
 #include "numerics/row_scalars.hpp"
 
 namespace moefuse::cpu {
 namespace {
 
-// Calls body(expert, row) for each live row.
+// Calls body(expert, row, thread) for each live row.
 template <class Body>
 void for_each_row(const Call& call, Body body) {
   constexpr int kTaskRows = 32;
   const std::vector<Segment> segments = call.segments(kTaskRows);
-  call.in_parallel(segments.size(), [&](std::size_t task, int /*thread*/) {
+  call.in_parallel(segments.size(), [&](std::size_t task, int thread) {
     const auto [expert, rows] = segments[task];
-    for (int row = rows.begin; row < rows.end(); ++row) body(expert, row);
+    for (int row = rows.begin; row < rows.end(); ++row) body(expert, row, thread);
   });
 }
 
-// Calls body(column of h, column of its gate, the activation there) along one row of z.
-template <class T, class Function, class Body>
-void for_each_activation(Function function, GateLayout layout, const Matrix& z, int row,
-                         Body body) {
-  const T* values = z.at<T>(row);
-  for (int first = 0; first < z.columns / 2; first += layout.run) {
-    const int first_gate = layout.gate_column(first);
-    for (int i = 0; i < layout.run; ++i) {
-      const int gate = first_gate + i;
-      body(first + i, gate,
-           function(static_cast<float>(values[gate]),
-                    static_cast<float>(values[gate + layout.run])));
+// One row of z and of h in FP32, or of their gradients.
+struct WideRow {
+  explicit WideRow(const Matrix& like_z) : z(like_z.columns), h(like_z.columns / 2) {}
+
+  std::vector<float> z;
+  std::vector<float> h;
+
+  // Calls body(gate, up, h) on references to each activation's three values.
+  template <class Body>
+  void for_each_activation(GateLayout layout, Body body) {
+    for (int first = 0; first < static_cast<int>(h.size()); first += layout.run) {
+      const int gate = layout.gate_column(first);
+      for (int i = 0; i < layout.run; ++i)
+        body(z[gate + i], z[gate + layout.run + i], h[first + i]);
     }
   }
-}
+};
+
+Range whole_row(const Matrix& matrix) { return {0, matrix.columns}; }
 
 void clear_spare_rows(const Call& call, const RowScalars& scalars, int rows) {
   for (int row = call.live_rows(); row < rows; ++row) store_scalar(scalars, row, 0.0F);
-}
-
-template <class T, class Function>
-void activate_row_backward(Function function, const ScaledActivation& activation, const Matrix& z,
-                           const Matrix& dh, const ActivationGradients& out, int row) {
-  const GateLayout layout = activation.function.layout;
-  const float scale = load_scale(activation.probs, row);
-  float dprob = 0.0F;
-  for_each_activation<T>(function, layout, z, row, [&](int column, int gate, GluPoint point) {
-    const auto upstream = static_cast<float>(*dh.at<T>(row, column));
-    dprob += upstream * point.value;
-    if (out.h) *out.h.at<T>(row, column) = T(scale * point.value);
-    if (out.dz) {
-      *out.dz.at<T>(row, gate) = T(scale * upstream * point.by_gate);
-      *out.dz.at<T>(row, gate + layout.run) = T(scale * upstream * point.by_up);
-    }
-  });
-  if (out.dprobs) store_scalar(out.dprobs, row, dprob);
 }
 
 }  // namespace
 
 void activate(const Call& call, const ScaledActivation& activation, const Matrix& z,
               const Matrix& h) {
-  call.visit_element([&](auto element) {
-    using T = decltype(element);
-    visit_glu(activation.function, [&](auto function) {
-      for_each_row(call, [&](int /*expert*/, int row) {
-        const float scale = load_scale(activation.probs, row);
-        T* target = h.at<T>(row);
-        for_each_activation<T>(function, activation.function.layout, z, row,
-                               [&](int column, int /*gate*/, GluPoint point) {
-                                 target[column] = T(scale * point.value);
-                               });
+  std::vector<WideRow> wide_rows(call.threads, WideRow(z));
+  visit_glu(activation.function, [&](auto function) {
+    for_each_row(call, [&](int /*expert*/, int row, int thread) {
+      const float scale = load_scale(activation.probs, row);
+      WideRow& wide = wide_rows[thread];
+      widen(call, z, row, whole_row(z), wide.z.data());
+      wide.for_each_activation(activation.function.layout, [&](float gate, float up, float& value) {
+        value = scale * function(gate, up).value;
       });
+      narrow(call, wide.h.data(), h, row, whole_row(h));
     });
   });
 }
 
 void activate_backward(const Call& call, const ScaledActivation& activation, const Matrix& z,
-                       const Matrix& dh, const ActivationGradients& gradients) {
-  call.visit_element([&](auto element) {
-    using T = decltype(element);
-    visit_glu(activation.function, [&](auto function) {
-      for_each_row(call, [&](int /*expert*/, int row) {
-        activate_row_backward<T>(function, activation, z, dh, gradients, row);
+                       const Matrix& dh, const ActivationGradients& out) {
+  std::vector<WideRow> wide_rows(call.threads, WideRow(z));
+  visit_glu(activation.function, [&](auto function) {
+    for_each_row(call, [&](int /*expert*/, int row, int thread) {
+      const float scale = load_scale(activation.probs, row);
+      WideRow& wide = wide_rows[thread];
+      widen(call, z, row, whole_row(z), wide.z.data());
+      widen(call, dh, row, whole_row(dh), wide.h.data());
+
+      // In place, z becomes dz and dh becomes h.
+      float dprob = 0.0F;
+      wide.for_each_activation(activation.function.layout, [&](float& gate, float& up, float& h) {
+        const GluPoint point = function(gate, up);
+        dprob += h * point.value;
+        gate = scale * h * point.by_gate;
+        up = scale * h * point.by_up;
+        h = scale * point.value;
       });
+
+      if (out.dz) narrow(call, wide.z.data(), out.dz, row, whole_row(z));
+      if (out.h) narrow(call, wide.h.data(), out.h, row, whole_row(dh));
+      if (out.dprobs) store_scalar(out.dprobs, row, dprob);
     });
   });
-  if (gradients.dprobs) clear_spare_rows(call, gradients.dprobs, z.rows);
+  if (out.dprobs) clear_spare_rows(call, out.dprobs, z.rows);
 }
 
 void sum_rows(const Call& call, const Matrix& dy, const RowScalars& scale, const Matrix& out) {
@@ -113,12 +115,13 @@ void sum_rows(const Call& call, const Matrix& dy, const RowScalars& scale, const
 void dot_rows(const Call& call, const Matrix& dy, const Matrix& bias, const RowScalars& out) {
   call.visit_element([&](auto element) {
     using T = decltype(element);
-    for_each_row(call, [&](int expert, int row) {
+    for_each_row(call, [&](int expert, int row, int /*thread*/) {
       const T* left = dy.at<T>(row);
       const T* right = bias.at<T>(expert);
       float sum = 0.0F;
-      for (int i = 0; i < dy.columns; ++i)
+      for (int i = 0; i < dy.columns; ++i) {
         sum += static_cast<float>(left[i]) * static_cast<float>(right[i]);
+      }
       store_scalar(out, row, sum);
     });
   });

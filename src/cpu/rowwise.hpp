@@ -12,7 +12,7 @@ void activate(const Call& call, const ScaledActivation& activation, const Matrix
 
 // `dh` may be gradients.h.
 void activate_backward(const Call& call, const ScaledActivation& activation, const Matrix& z,
-                       const Matrix& dh, const ActivationGradients& gradients);
+                       const Matrix& dh, const ActivationGradients& out);
 
 void sum_rows(const Call& call, const Matrix& dy, const RowScalars& scale, const Matrix& out);
 

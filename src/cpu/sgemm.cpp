@@ -12,7 +12,7 @@ namespace {
 // This copy of OpenBLAS is the library's own, and the back end brings the threads.
 [[gnu::constructor]] void use_one_blas_thread() { scipy_openblas_set_num_threads(1); }
 
-constexpr auto cblas_sgemm = scipy_cblas_sgemm;
+constexpr auto kSgemm = scipy_cblas_sgemm;
 
 }  // namespace
 
@@ -20,14 +20,16 @@ std::string blas_name() {
   return std::string("OpenBLAS, ") + scipy_openblas_get_corename() + " kernels";
 }
 #else
+constexpr auto kSgemm = cblas_sgemm;
+
 std::string blas_name() { return "the system's BLAS"; }
 #endif
 
 void blas_product(const ProductShape& shape, const Panel& a, const Panel& b, float* sums,
                   int stride) {
-  cblas_sgemm(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
-              b.transposed ? CblasNoTrans : CblasTrans, shape.rows, shape.columns, shape.depth,
-              1.0F, a.data, a.stride, b.data, b.stride, 1.0F, sums, stride);
+  kSgemm(CblasRowMajor, a.transposed ? CblasTrans : CblasNoTrans,
+         b.transposed ? CblasNoTrans : CblasTrans, shape.rows, shape.columns, shape.depth, 1.0F,
+         a.data, a.stride, b.data, b.stride, 1.0F, sums, stride);
 }
 
 // Products of 16-bit values are exact in FP32, so the clones agree bit for bit.

@@ -91,8 +91,9 @@ class CudaBackend final : public Backend {
 DeviceReport examine(int device) {
   cudaDeviceProp properties{};
   const cudaError_t status = cudaGetDeviceProperties(&properties, device);
-  if (status == cudaSuccess)
+  if (status == cudaSuccess) {
     return choose_kernels(properties.name, properties.major, properties.minor);
+  }
   return {"", "",
           concatenate("CUDA ", CUDART_VERSION / 1000, " cannot open it (",
                       cudaGetErrorString(status), ")")};

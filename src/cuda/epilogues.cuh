@@ -1,5 +1,4 @@
-// What becomes of a product. One warp calls finish() on each strip, and prefetch() some time
-// before.
+// What becomes of a product. For each strip, one warp calls prefetch() and later finish().
 #pragma once
 
 #include <cstdint>
@@ -78,22 +77,17 @@ struct GluBackwardEpilogue {
   ActivationGradients out;
 
   __device__ __forceinline__ void prefetch(const Strip& strip) const {
-#ifndef X_NO_PREFETCH
     const Walk saved = walk_pairs(strip, z);
 #pragma unroll
     for (int pass = 0; pass < Walk::kPasses; ++pass) {
       saved.prefetch(pass);
       saved.prefetch(pass, glu.vectors_to_second());
     }
-#endif
   }
 
   __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product) const {
     // Loads of z run a round ahead of their use. Unrolling the rounds too would spill registers.
-#ifndef X_ROUND
-#define X_ROUND 2
-#endif
-    constexpr int kRoundPasses = X_ROUND;
+    constexpr int kRoundPasses = 2;
     Walk saved = walk_pairs(strip, z);
     const auto load_z = [&](int pass) {
       return VectorPair{saved.load(pass), saved.load(pass, glu.vectors_to_second())};

@@ -100,8 +100,7 @@ struct TilePair {
 };
 
 // Output lines are the batch's rows: forward products and input gradients. An expert's last tile
-// has its padding on top, which is the side on which a TMA load can clip it (see
-// sm90/operands.cuh).
+// has its padding on top, where a TMA load can clip it (see sm90/operands.cuh).
 struct RowSchedule {
   Plan plan;
   int column_tiles;

@@ -19,6 +19,10 @@ static_assert(sizeof(Vector) == kVectorBytes);
 
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
+__device__ __forceinline__ bool in_all_lanes(bool condition) {
+  return __all_sync(kAllLanes, static_cast<int>(condition)) != 0;
+}
+
 template <class T>
 __device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
   std::uint32_t word;
@@ -78,15 +82,11 @@ __device__ __forceinline__ Vector load_once_if(bool condition, const Vector* sou
   return v;
 }
 
-#ifdef X_PLAIN_STORE
-#define X_CS ""
-#else
-#define X_CS ".cs"
-#endif
 __device__ __forceinline__ void store_once_if(bool condition, Vector* target, Vector v) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %4, 0; @p st.global" X_CS
-               ".v4.b32 [%5], {%0, %1, %2, %3}; }" ::"r"(v.x),
-               "r"(v.y), "r"(v.z), "r"(v.w), "r"(static_cast<int>(condition)), "l"(target));
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p st.global.cs.v4.b32 [%5], {%0, %1, %2, %3}; }" ::
+          "r"(v.x),
+      "r"(v.y), "r"(v.z), "r"(v.w), "r"(static_cast<int>(condition)), "l"(target));
 }
 
 __device__ __forceinline__ void prefetch_to_l2_if(bool condition, const Vector* source) {

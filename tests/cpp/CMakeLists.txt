@@ -1,5 +1,11 @@
-find_package(GTest 1.11 REQUIRED)
+include(FetchContent)
 include(GoogleTest)
+
+# Downloaded only if the system has none.
+set(INSTALL_GTEST OFF)
+FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2
+  GIT_SHALLOW ON SYSTEM FIND_PACKAGE_ARGS 1.11 CONFIG)
+FetchContent_MakeAvailable(GTest)
 
 add_executable(moefuse_tests interface_test.cpp kernel_choice_test.cpp schedule_test.cpp tile_test.cpp)
 target_include_directories(moefuse_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)

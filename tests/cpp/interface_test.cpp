@@ -144,7 +144,8 @@ TEST_F(Interface, TheQueriedWorkspaceIsEnoughAndNoMore) {
   expect_refusal(MOEFUSE_BAD_VALUE, "workspace: expected");
   ++context.workspace_bytes;
   ASSERT_EQ(forward(), MOEFUSE_OK);
-  workspace.erase(workspace.begin(), workspace.begin() + static_cast<int>(context.workspace_bytes / sizeof(float)));
+  workspace.erase(workspace.begin(),
+                  workspace.begin() + static_cast<int>(context.workspace_bytes / sizeof(float)));
   EXPECT_THAT(workspace, Each(IsNan()));
 }
 

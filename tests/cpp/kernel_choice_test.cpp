@@ -5,7 +5,9 @@
 namespace moefuse::cuda {
 namespace {
 
-TEST(KernelChoice, HopperGetsItsKernels) { EXPECT_EQ(choose_kernels("H100", 9, 0).kernels, "sm90"); }
+TEST(KernelChoice, HopperGetsItsKernels) {
+  EXPECT_EQ(choose_kernels("H100", 9, 0).kernels, "sm90");
+}
 
 TEST(KernelChoice, OlderAndNewerChipsGetAReason) {
   for (const int major : {7, 8, 10, 12}) {

@@ -22,8 +22,7 @@ class HostPlan {
           {last.row + count, {last.tiles.pairs + stack.pairs, last.tiles.singles + stack.singles}});
     }
     std::iota(order_.begin(), order_.end(), 0);
-    std::stable_sort(order_.begin(), order_.end(),
-                     [&](int a, int b) { return counts[a] > counts[b]; });
+    std::sort(order_.begin(), order_.end(), [&](int a, int b) { return counts[a] > counts[b]; });
   }
 
   Plan view() { return {starts_.data(), order_.data(), static_cast<int>(order_.size())}; }

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass
 import torch
 
 import moefuse
-from moefuse.bench import contenders, measure
-from moefuse.bench.workload import DISTRIBUTIONS, SHAPES, Shape, make_workload, parse_shape
+from moefuse.bench import contenders, measure, workload
+from moefuse.bench.workload import DISTRIBUTIONS, SHAPES, Shape
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -53,7 +53,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda, if there is one")
     parser.add_argument(
-        "--peers", nargs="*", choices=contenders.PEERS, help="default: all that can run"
+        "--peers",
+        nargs="*",
+        choices=contenders.PEERS,
+        help="default: loop on the CPU, the rest on a GPU",
     )
     parser.add_argument("--trials", type=_positive, default=7)
     parser.add_argument("--steps", type=_positive, help="in a trial (default: 20, on the CPU 3)")
@@ -71,18 +74,22 @@ class Benchmark:
             )
         on_gpu = self.device.type == "cuda"
         self.shapes = [
-            parse_shape(text)
+            workload.parse_shape(text)
             for text in arguments.shapes or ["qwen3.5-ep32" if on_gpu else "small"]
         ]
         self.dtype = _DTYPES[arguments.dtype]
+        for shape in self.shapes:
+            workload.require_room(shape, self.device, self.dtype)
         self.trials: int = arguments.trials
         self.steps: int = arguments.steps or (20 if on_gpu else 3)
 
         available = contenders.available_peers(self.device, self.dtype)
-        self.peers: list[str] = available if arguments.peers is None else arguments.peers
+        default = contenders.default_peers(self.device, self.dtype)
+        self.peers: list[str] = default if arguments.peers is None else arguments.peers
         if not set(self.peers) <= set(available):
             raise ValueError(
-                f"--peers: expected some of {available} for {arguments.dtype} on {self.device}, got {self.peers}"
+                f"--peers: expected some of {available} for {arguments.dtype} on {self.device}, "
+                f"got {self.peers}"
             )
 
     def measure(self, shape: Shape, distribution: str) -> Result:
@@ -90,7 +97,7 @@ class Benchmark:
             print(f"{shape.name}, {distribution}: {doing}", file=sys.stderr, flush=True)
 
         progress("checking against FP64")
-        work = make_workload(shape, distribution, self.device, self.dtype)
+        work = workload.make_workload(shape, distribution, self.device, self.dtype)
         field = {"moefuse": contenders.fused(work)}
         error, limit = measure.worst_error(work, field["moefuse"]), measure.ERROR_LIMITS[self.dtype]
         if not error <= limit:
@@ -132,7 +139,8 @@ def _table(result: Result) -> str:
     for name, timing in result.timings.items():
         kept = "-" if timing.kept_mib is None else f"{timing.kept_mib:.0f}"
         lines.append(
-            f"  {name:10}{timing.milliseconds:9.2f}{timing.tflops:10.3g}{timing.speedup:11.2f}x{kept:>10}"
+            f"  {name:10}{timing.milliseconds:9.2f}{timing.tflops:10.3g}"
+            f"{timing.speedup:11.2f}x{kept:>10}"
         )
     return "\n".join(lines)
 

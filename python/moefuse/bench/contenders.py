@@ -91,6 +91,12 @@ PEERS: dict[str, Callable[[Workload], Contender]] = {
 }
 
 
+def default_peers(device: torch.device, dtype: torch.dtype) -> list[str]:
+    """Without the loop on a GPU: it idles the card, and so speeds up whoever is timed next."""
+    available = available_peers(device, dtype)
+    return available if device.type == "cpu" else [peer for peer in available if peer != "loop"]
+
+
 def available_peers(device: torch.device, dtype: torch.dtype) -> list[str]:
     if device.type == "cpu":
         return ["loop"]

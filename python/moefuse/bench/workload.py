@@ -1,6 +1,7 @@
 """The shapes, counts and random data of a benchmark."""
 
 import itertools
+import os
 import re
 from dataclasses import dataclass
 
@@ -52,6 +53,22 @@ def parse_shape(text: str) -> Shape:
             f"8x256x512x256, got {text!r}"
         )
     return Shape("custom", *map(int, text.split("x")))
+
+
+def require_room(shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
+    """Refuses a shape whose step cannot fit, before anything is allocated for it."""
+    weights = 3 * shape.experts * shape.hidden * shape.expert_size
+    per_row = 4 * shape.hidden + 5 * shape.expert_size  # x, y, z and their gradients, and h
+    needed = (2 * weights + shape.rows * per_row) * dtype.itemsize
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        raise ValueError(
+            f"{shape} needs at least {needed / 2**30:.0f} GiB, "
+            f"and {device} has {memory / 2**30:.0f}"
+        )
 
 
 def make_counts(shape: Shape, distribution: str) -> list[int]:

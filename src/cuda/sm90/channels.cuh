@@ -60,7 +60,7 @@ class TileQueue {
     empty_[at.slot()].wait(at.empty_parity());
 #pragma unroll
     for (int rank = 0; rank < kPairSize; ++rank) {
-      const Words words = bit_cast<Words>(pair.tiles[rank]);
+      const auto words = bit_cast<Words>(pair.tiles[rank]);
       auto* target = reinterpret_cast<Words*>(&tiles_[at.slot()]);
       full_[at.slot()].arrive_expecting_in(rank, sizeof(Tile));
       send_to(rank, &target->low, words.low, full_[at.slot()]);

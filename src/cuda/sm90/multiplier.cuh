@@ -48,7 +48,7 @@ class StripWriter {
   }
 
   __device__ __forceinline__ void send_unless_busy() {
-    if (holding_ && __all_sync(kAllLanes, channel_.empty.test(position_.empty_parity()))) write();
+    if (holding_ && in_all_lanes(channel_.empty.test(position_.empty_parity()))) write();
   }
 
  private:
@@ -59,8 +59,8 @@ class StripWriter {
     const int line = lane_index() % kStripLines;
     const int vector = lane_index() / kStripLines;
 #pragma unroll
-    for (int i = 0; i < kWords / 4; ++i) {
-      store_fragments(&buffer_.vectors[line][2 * i + vector], &held_[4 * i]);
+    for (int word = 0; word < kWords; word += 4) {
+      store_fragments(&buffer_.vectors[line][word / 2 + vector], &held_[word]);
     }
     channel_.full.arrive();
     position_.advance();
@@ -101,20 +101,14 @@ class Multiplier {
     const int boxes = has_lines && steps > 0 ? gemm_.boxes.live_boxes(tile) : 0;
 
     // Ragged edges get narrower MMAs or none, so padding costs little time.
-
     if (boxes == 4) {
       multiply<4>(sums, steps);
-#ifndef X_WIDE_ONLY
     } else if (boxes == 3) {
       multiply<3>(sums, steps);
     } else if (boxes == 2) {
       multiply<2>(sums, steps);
     } else if (boxes == 1) {
       multiply<1>(sums, steps);
-#else
-    } else if (boxes > 0) {
-      multiply<4>(sums, steps);
-#endif
     } else {
       skip(steps);
       sums = {};  // an empty expert's weight gradient

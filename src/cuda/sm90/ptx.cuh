@@ -131,8 +131,7 @@ class Barrier {
   [[maybe_unused]] std::uint64_t state_;
 };
 
-// Writes 16 bytes to the twin of `target` in block `rank`, and counts them on the twin of
-// `barrier`.
+// Writes 16 bytes to the twin of `target` in block `rank`, counted on the twin of `barrier`.
 __device__ __forceinline__ void send_to(int rank, void* target, int4 value, Barrier& barrier) {
   asm volatile(
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
@@ -141,8 +140,7 @@ __device__ __forceinline__ void send_to(int rank, void* target, int4 value, Barr
       : "memory");
 }
 
-// A TMA load of one box. Elements outside the map read as zero, and count on the barrier all the
-// same.
+// A TMA load of one box. Elements outside the map read as zero, and still count on the barrier.
 __device__ __forceinline__ void load_box(void* target, const CUtensorMap& map, int3 at,
                                          Barrier& barrier) {
   asm volatile(
@@ -155,7 +153,7 @@ __device__ __forceinline__ void load_box(void* target, const CUtensorMap& map, i
 // The same, into both blocks of a pair, counted on the barrier of each.
 __device__ __forceinline__ void load_box_for_pair(void* target, const CUtensorMap& map, int3 at,
                                                   Barrier& barrier) {
-  constexpr std::uint16_t kBothBlocks = 0b11;
+  static constexpr std::uint16_t kBothBlocks = 0b11;
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(address_of(target)),

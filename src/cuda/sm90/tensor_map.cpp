@@ -31,12 +31,7 @@ CUtensorMap encode(void* data, int columns, Dimension middle, Dimension outer) {
   CUtensorMap map;
   check(encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), data, sizes.data(),
                      strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                     CU_TENSOR_MAP_SWIZZLE_128B,
-#ifdef X_L2_256
-                     CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-#else
-                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-#endif
+                     CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "describing a tensor to TMA");
   return map;

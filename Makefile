@@ -1,0 +1,54 @@
+# Everything is installed into .venv and built in build/dev. Needs Python 3.10+ and a C++17
+# compiler with OpenMP; GPU kernels are built if nvcc is on the PATH.
+
+PYTHON ?= python3
+# For `make run`, such as ARGS="qwen3-30b --json".
+ARGS ?=
+# CMake options, such as OPTIONS="MOEFUSE_WERROR=ON".
+OPTIONS ?=
+
+BIN := $(CURDIR)/.venv/bin
+BUILD := build/dev
+INSTALL := $(BIN)/pip install --quiet
+NATIVE = $(shell find include src tests examples -regex '.*\.\(h\|c\|[hc]pp\|cuh?\)')
+export PATH := $(BIN):$(PATH)
+
+.PHONY: run test sanitize lint format clean library library-and-tests
+
+run: library
+	$(BIN)/moefuse bench $(ARGS)
+
+test: library-and-tests .venv/test.installed
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
+	$(BIN)/pytest
+
+sanitize: library .venv/test.installed
+	tests/sanitize.sh
+
+lint: library-and-tests .venv/lint.installed
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	.ci/clang-tidy $(BUILD)
+
+format: .venv/lint.installed
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(NATIVE)
+
+clean:
+	rm -rf .venv build
+
+library-and-tests: TESTS := ON
+library library-and-tests: .venv/build.installed
+	@echo "Building moefuse. The first build installs PyTorch too, and takes a few minutes."
+	$(INSTALL) --no-build-isolation --editable . -Cbuild-dir=$(BUILD) \
+	  $(addprefix -Ccmake.define.,MOEFUSE_TESTS=$(or $(TESTS),OFF) $(OPTIONS))
+
+.venv/%.installed: pyproject.toml | .venv/bin/pip
+	$(INSTALL) "pip>=25.1"
+	$(INSTALL) --group $*
+	touch $@
+
+.venv/bin/pip:
+	$(PYTHON) -m venv .venv

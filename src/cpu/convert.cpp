@@ -1,0 +1,33 @@
+#include "cpu/convert.hpp"
+
+#include <algorithm>
+
+// The loops are compiled twice, and the loader picks. Both give the same bits.
+#if defined(__x86_64__) && !defined(__clang__)
+#define MOEFUSE_ALSO_FOR_AVX2 [[gnu::target_clones("avx2", "default"), gnu::flatten]]
+#else
+#define MOEFUSE_ALSO_FOR_AVX2
+#endif
+
+namespace moefuse::cpu {
+
+MOEFUSE_ALSO_FOR_AVX2
+void widen(const Call& call, const Matrix& source, int row, Range columns, float* target) {
+  call.visit_element([&](auto element) {
+    using T = decltype(element);
+    const T* first = source.at<T>(row, columns.begin);
+    std::transform(first, first + columns.size, target,
+                   [](T value) { return static_cast<float>(value); });
+  });
+}
+
+MOEFUSE_ALSO_FOR_AVX2
+void narrow(const Call& call, const float* source, const Matrix& target, int row, Range columns) {
+  call.visit_element([&](auto element) {
+    using T = decltype(element);
+    std::transform(source, source + columns.size, target.at<T>(row, columns.begin),
+                   [](float value) { return T(value); });
+  });
+}
+
+}  // namespace moefuse::cpu

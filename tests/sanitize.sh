@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Runs the numerical GPU tests under compute-sanitizer: with the tools named, or with all three.
+set -euo pipefail
+cd "$(dirname "$0")"
+
+# The caching allocator would hide an overrun inside one of its own large blocks.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+
+(($#)) || set -- memcheck racecheck synccheck
+for tool; do
+  compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=moefuse \
+    "${PYTHON:-python3}" -m pytest -q -k cuda -m "not large" \
+    test_exact.py test_rows.py test_accuracy.py test_determinism.py
+done

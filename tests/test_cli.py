@@ -1,0 +1,88 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import moefuse
+from moefuse import cli
+from moefuse.bench import workload
+
+QUICK = ["--trials", "1", "--steps", "1"]
+
+
+def run_json(capsys, *arguments):
+    assert cli.main([*arguments, "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_info_names_kernels_or_the_reason_for_none(capsys, device):
+    devices = run_json(capsys, "info")["devices"]
+    name, kernels = ("cpu", "blas") if device.type == "cpu" else ("cuda:0", "sm90")
+    assert devices[name]["kernels"] == kernels
+    assert len(devices) > 1
+    assert all(report["reason"] for report in devices.values())
+
+
+def test_the_module_runs_as_a_program():
+    output = subprocess.check_output([sys.executable, "-m", "moefuse", "info"], text=True)
+    assert output.startswith(f"moefuse {moefuse.__version__}")
+
+
+def test_bench_reports_consistent_figures(capsys, device):
+    peer = "loop" if device.type == "cpu" else "eager"
+    options = ["--device", device.type, "--peers", peer, "--counts", "ragged", "skewed"]
+    results = run_json(capsys, "bench", "4x1024x64x128", *options, *QUICK)["results"]
+    assert [result["counts"] for result in results] == ["ragged", "skewed"]
+    for result in results:
+        ours, theirs = result["timings"]["moefuse"], result["timings"][peer]
+        assert 0 < result["error"] < 1e-2
+        assert ours["tflops"] * ours["milliseconds"] * 1e9 == pytest.approx(18 * 4096 * 64 * 128)
+        assert theirs["speedup"] == pytest.approx(theirs["milliseconds"] / ours["milliseconds"])
+        assert ours["kept_mib"] == (None if device.type == "cpu" else 2)
+
+
+def test_bench_prints_a_table_apart_from_its_progress(capsys):
+    assert cli.main(["bench", "2x8x8x8", "--device", "cpu", *QUICK]) == 0
+    table, progress = capsys.readouterr()
+    assert table.count("ms/step") == 2
+    assert "trial 1 of 1" in progress
+
+
+@pytest.mark.parametrize("factor", [0.0, 1.03, torch.nan])
+def test_bench_times_no_wrong_result(capsys, monkeypatch, factor):
+    right = moefuse.grouped_mlp
+
+    def one_wrong_expert(x, w1, w2, *rest):
+        return right(x, w1, torch.cat([w2[:-1], w2[-1:] * factor]), *rest)
+
+    monkeypatch.setattr(moefuse, "grouped_mlp", one_wrong_expert)
+    assert cli.main(["bench", "16x8x32x32", "--device", "cpu", *QUICK]) == 1
+    table, messages = capsys.readouterr()
+    assert not table
+    assert "wrong result" in messages
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["qwen"], "shape: expected one of qwen3.5-ep32"),
+        (["0x8x8x8"], "EXPERTSxROWSxHxF"),
+        (["2x8x12x8"], "H to be a multiple of 8"),
+        (["5000x1x8x8"], "expected 1 to 4096 experts"),
+        (["4096x8x1048576x1048576"], "needs at least"),
+        (["--peers", "compiled"], "--peers: expected some of ['loop']"),
+    ],
+)
+def test_bench_names_bad_input(capsys, arguments, message):
+    assert cli.main(["bench", *arguments, "--device", "cpu"]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("distribution", workload.DISTRIBUTIONS)
+@pytest.mark.parametrize("shape", workload.SHAPES.values(), ids=workload.SHAPES)
+def test_counts_keep_their_total(shape, distribution):
+    counts = workload.make_counts(shape, distribution)
+    assert (len(counts), sum(counts)) == (shape.experts, shape.rows)
+    assert (len(set(counts)) == 1) == (distribution == "even")

@@ -1,0 +1,40 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+def train_lm(*arguments):
+    command = [sys.executable, ROOT / "examples" / "train_lm.py", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def test_the_loss_falls_and_follows_plain_pytorch(device):
+    child = train_lm(ROOT / "LICENSE", "--compare", "--steps", "60", "--device", device.type)
+    assert child.returncode == 0, child.stderr
+    rows = [map(float, line.split()) for line in child.stdout.splitlines()[2:]]
+    steps, ours, plain = zip(*rows, strict=True)
+    assert steps[-1] == 60
+    assert ours[-1] < 0.6 * ours[0]
+    assert ours == pytest.approx(plain, rel=1e-3 if device.type == "cpu" else 1e-2)
+
+
+def test_any_bytes_are_text(tmp_path):
+    path = tmp_path / "utf 16.txt"
+    path.write_text("Grüße, 世界\r\n" * 3, encoding="utf-16")
+    assert train_lm(path, "--steps", "1").returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(None, "No such file"), (b"", "expected more than 64 bytes, got 0")]
+)
+def test_an_unusable_file_is_named(tmp_path, content, message):
+    path = tmp_path / "text"
+    if content is not None:
+        path.write_bytes(content)
+    child = train_lm(path)
+    assert child.returncode == 2
+    assert f"{path}: {message}" in child.stderr
