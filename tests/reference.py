@@ -33,8 +33,9 @@ def activate(z, activation):
     gate, up = (part.flatten(1) for part in z.unflatten(1, (width // run, 2, run)).unbind(2))
     if isinstance(activation, moefuse.SwiGLU):
         return gate * gate.sigmoid() * up
-    gate = gate.clamp(max=activation.limit)
-    up = up.clamp(-activation.limit, activation.limit)
+    # Not torch.clamp, whose gradient at the limit itself depends on PyTorch's version.
+    gate = torch.where(gate > activation.limit, activation.limit, gate)
+    up = torch.where(up.abs() > activation.limit, activation.limit * up.detach().sign(), up)
     return gate * (activation.alpha * gate).sigmoid() * (up + activation.offset)
 
 

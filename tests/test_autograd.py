@@ -23,7 +23,9 @@ def leaves_of(problem):
 def allocations(function):
     """The shapes of the tensors that `function` allocates."""
     activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, record_shapes=True) as profile:
+    with torch.profiler.profile(
+        activities=activities, record_shapes=True, acc_events=True
+    ) as profile:
         function()
     return [
         tuple(event.concrete_inputs[0]) for event in profile.events() if event.name == "aten::empty"

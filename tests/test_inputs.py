@@ -79,7 +79,9 @@ def test_usable_strides_are_read_in_place(device, transposed):
         views.update(
             {name: inside_padding(views[name].mT.contiguous(), 8, 16).mT for name in ("w1", "w2")}
         )
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+    ) as profile:
         results = problem.replace(**views).run(counts=COUNTS)
     assert not {"aten::clone", "aten::copy_"} & {event.name for event in profile.events()}
     assert results["w1"].mT.is_contiguous() == transposed

@@ -4,7 +4,8 @@ namespace moefuse::cuda {
 
 const DeviceReport& report(int /*device*/) {
   static const DeviceReport kAbsent{
-      "", "", "this moefuse was built without CUDA; rebuild it with nvcc on the PATH"};
+      "", "",
+      "this moefuse was built without CUDA; rebuild it with nvcc 12.8 or later on the PATH"};
   return kAbsent;
 }
 
