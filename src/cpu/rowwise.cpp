@@ -34,8 +34,9 @@ struct WideRow {
   void for_each_activation(GateLayout layout, Body body) {
     for (int first = 0; first < static_cast<int>(h.size()); first += layout.run) {
       const int gate = layout.gate_column(first);
-      for (int i = 0; i < layout.run; ++i)
+      for (int i = 0; i < layout.run; ++i) {
         body(z[gate + i], z[gate + layout.run + i], h[first + i]);
+      }
     }
   }
 };
