@@ -91,6 +91,12 @@ def test_second_derivatives_are_refused(problem):
         dx.sum().backward()
 
 
+def test_forward_mode_derivatives_are_refused(problem):
+    for name, tensor in problem.tensors.items():
+        with pytest.raises(NotImplementedError, match=f"{name}: .* forward-mode"):
+            torch.func.jvp(lambda t, name=name: problem.forward(**{name: t}), (tensor,), (tensor,))
+
+
 def test_counts_changed_before_backward_are_noticed(problem, device):
     counts = torch.tensor(COUNTS, device=device)
     y = problem.forward(counts, **leaves_of(problem))

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from moefuse import _operators
 from moefuse.activations import Activation, SwiGLU
@@ -110,6 +111,8 @@ def _check_tensors(required: dict[str, Tensor], optional: dict[str, Tensor | Non
             raise TypeError(f"{name}: expected a dense tensor, got {tensor.layout}")
         if tensor.device != x.device:
             raise ValueError(f"{name}: expected device {x.device}, as x, got {tensor.device}")
+        if forward_ad.unpack_dual(tensor).tangent is not None:  # an operator would drop it
+            raise NotImplementedError(f"{name}: moefuse has no forward-mode derivatives")
     if not (x.is_cuda or x.is_cpu or x.is_meta):
         raise ValueError(f"x: expected a CPU or CUDA tensor, got device {x.device}")
 
