@@ -1,5 +1,7 @@
 """What is kept for backward, what is skipped, and life among PyTorch's other machinery."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -111,8 +113,10 @@ def test_activation_checkpointing(problem):
     assert_same_bits(results_of(y, leaves, problem.dy), problem.run())
 
 
-def test_compiles_as_one_graph(problem, device):
+@pytest.mark.parametrize("activation", [None, moefuse.SwiGLU(), moefuse.ClampedGeGLU(interleave=1)])
+def test_compiles_as_one_graph(device, activation):
+    make = linear_problem if activation is None else partial(mlp_problem, activation=activation)
+    problem = make(device, torch.bfloat16, COUNTS)
     leaves, counts = leaves_of(problem), torch.tensor(COUNTS, device=device)
-    layer = moefuse.grouped_linear if problem.activation is None else moefuse.grouped_mlp
-    y = torch.compile(layer, fullgraph=True, backend="aot_eager")(counts=counts, **leaves)
+    y = torch.compile(problem.forward, fullgraph=True, backend="aot_eager")(counts, **leaves)
     assert_same_bits(results_of(y, leaves, problem.dy), problem.run())

@@ -35,7 +35,7 @@ class ClampedGeGLU:
 
     def _settings(self) -> Settings:
         for name, value in (("limit", self.limit), ("alpha", self.alpha), ("offset", self.offset)):
-            if not isinstance(value, int | float):
+            if not isinstance(value, (int, float)):
                 raise TypeError(f"activation: expected {name} to be a number, got {value!r}")
         return 1, _run_length(self.interleave), self.limit, self.alpha, self.offset
 

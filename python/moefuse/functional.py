@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from moefuse import _operators
-from moefuse.activations import Activation, SwiGLU
+from moefuse.activations import Activation, ClampedGeGLU, SwiGLU
 
 Counts = Tensor | Sequence[int]
 
@@ -80,7 +80,8 @@ def grouped_mlp(
     _check_tensors(
         {"x": x, "w1": w1, "w2": w2}, {"probs": probs, "b1": b1, "b2": b2, "bias_scale": bias_scale}
     )
-    if not isinstance(activation, Activation):
+    # Tuples here and in activations.py: torch.compile cannot trace a union on PyTorch 2.10.
+    if not isinstance(activation, (SwiGLU, ClampedGeGLU)):
         raise TypeError(f"activation: expected SwiGLU() or ClampedGeGLU(), got {activation!r}")
     keep_z = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in (x, w1, w2, probs, b1)

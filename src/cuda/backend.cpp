@@ -94,6 +94,10 @@ DeviceReport examine(int device) {
   if (status == cudaSuccess) {
     return choose_kernels(properties.name, properties.major, properties.minor);
   }
+  int driver_version = 0;
+  if (cudaDriverGetVersion(&driver_version) == cudaSuccess && driver_version == 0) {
+    return {"", "", "this machine has no NVIDIA driver"};
+  }
   return {"", "",
           concatenate("CUDA ", CUDART_VERSION / 1000, " cannot open it (",
                       cudaGetErrorString(status), ")")};
