@@ -5,6 +5,7 @@ from judge import assert_same_bits
 from problems import linear_problem, mlp_problem
 
 
+@pytest.mark.large
 def test_repeats_give_the_same_bits(device):
     problem = mlp_problem(device, torch.bfloat16, [3, 384, 0, 70, 640, 129], 328, 264, spare=9)
     first = problem.run()
