@@ -61,17 +61,16 @@ struct Factor {
 
   // Into the layout that ordered_product() reads, a half-filled last patch completed with zeros.
   void as_patches(const Call& call, Range outputs, Range depth, float* buffer) const {
-    const auto place = [&](std::ptrdiff_t output, std::ptrdiff_t k) {
-      return buffer + (output / kPatchColumns * depth.size + k) * kPatchColumns +
-             output % kPatchColumns;
+    const auto place = [&](int output, int k) {
+      return buffer + packed_offset(output, k, depth.size);
     };
     const int padded = ceil_div(outputs.size, kPatchColumns) * kPatchColumns;
     std::array<float, std::max(kBlockColumns, kBlockDepth)> line{};
     if (transposed) {
       for (int k = 0; k < depth.size; ++k) {
         widen(call, stored, depth.begin + k, outputs, line.data());
-        for (int output = 0; output < padded; output += kPatchColumns) {
-          std::copy_n(&line[output], kPatchColumns, place(output, k));
+        for (int output = 0; output < padded; output += kPackedColumns) {
+          std::copy_n(&line[output], kPackedColumns, place(output, k));
         }
       }
       return;
