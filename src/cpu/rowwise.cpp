@@ -43,6 +43,20 @@ struct WideRow {
 
 Range whole_row(const Matrix& matrix) { return {0, matrix.columns}; }
 
+// Calls body(the activation's function, row, its prob, a WideRow with its z) for each live row.
+template <class Body>
+void for_each_row_of_z(const Call& call, const ScaledActivation& activation, const Matrix& z,
+                       Body body) {
+  std::vector<WideRow> wide_rows(call.threads, WideRow(z));
+  visit_glu(activation.function, [&](auto function) {
+    for_each_row(call, [&](int /*expert*/, int row, int thread) {
+      WideRow& wide = wide_rows[thread];
+      widen(call, z, row, whole_row(z), wide.z.data());
+      body(function, row, load_scale(activation.probs, row), wide);
+    });
+  });
+}
+
 void clear_spare_rows(const Call& call, const RowScalars& scalars, int rows) {
   for (int row = call.live_rows(); row < rows; ++row) store_scalar(scalars, row, 0.0F);
 }
@@ -51,44 +65,32 @@ void clear_spare_rows(const Call& call, const RowScalars& scalars, int rows) {
 
 void activate(const Call& call, const ScaledActivation& activation, const Matrix& z,
               const Matrix& h) {
-  std::vector<WideRow> wide_rows(call.threads, WideRow(z));
-  visit_glu(activation.function, [&](auto function) {
-    for_each_row(call, [&](int /*expert*/, int row, int thread) {
-      const float scale = load_scale(activation.probs, row);
-      WideRow& wide = wide_rows[thread];
-      widen(call, z, row, whole_row(z), wide.z.data());
-      wide.for_each_activation(activation.function.layout, [&](float gate, float up, float& value) {
-        value = scale * function(gate, up).value;
-      });
-      narrow(call, wide.h.data(), h, row, whole_row(h));
+  for_each_row_of_z(call, activation, z, [&](auto function, int row, float scale, WideRow& wide) {
+    wide.for_each_activation(activation.function.layout, [&](float gate, float up, float& value) {
+      value = scale * function(gate, up).value;
     });
+    narrow(call, wide.h.data(), h, row, whole_row(h));
   });
 }
 
 void activate_backward(const Call& call, const ScaledActivation& activation, const Matrix& z,
                        const Matrix& dh, const ActivationGradients& out) {
-  std::vector<WideRow> wide_rows(call.threads, WideRow(z));
-  visit_glu(activation.function, [&](auto function) {
-    for_each_row(call, [&](int /*expert*/, int row, int thread) {
-      const float scale = load_scale(activation.probs, row);
-      WideRow& wide = wide_rows[thread];
-      widen(call, z, row, whole_row(z), wide.z.data());
-      widen(call, dh, row, whole_row(dh), wide.h.data());
+  for_each_row_of_z(call, activation, z, [&](auto function, int row, float scale, WideRow& wide) {
+    widen(call, dh, row, whole_row(dh), wide.h.data());
 
-      // In place, z becomes dz and dh becomes h.
-      float dprob = 0.0F;
-      wide.for_each_activation(activation.function.layout, [&](float& gate, float& up, float& h) {
-        const GluPoint point = function(gate, up);
-        dprob += h * point.value;
-        gate = scale * h * point.by_gate;
-        up = scale * h * point.by_up;
-        h = scale * point.value;
-      });
-
-      if (out.dz) narrow(call, wide.z.data(), out.dz, row, whole_row(z));
-      if (out.h) narrow(call, wide.h.data(), out.h, row, whole_row(dh));
-      if (out.dprobs) store_scalar(out.dprobs, row, dprob);
+    // In place, z becomes dz and dh becomes h.
+    float dprob = 0.0F;
+    wide.for_each_activation(activation.function.layout, [&](float& gate, float& up, float& h) {
+      const GluPoint point = function(gate, up);
+      dprob += h * point.value;
+      gate = scale * h * point.by_gate;
+      up = scale * h * point.by_up;
+      h = scale * point.value;
     });
+
+    if (out.dz) narrow(call, wide.z.data(), out.dz, row, whole_row(z));
+    if (out.h) narrow(call, wide.h.data(), out.h, row, whole_row(dh));
+    if (out.dprobs) store_scalar(out.dprobs, row, dprob);
   });
   if (out.dprobs) clear_spare_rows(call, out.dprobs, z.rows);
 }
