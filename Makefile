@@ -23,7 +23,7 @@ test: library-and-tests .venv/test.installed
 	$(BIN)/pytest
 
 sanitize: library .venv/test.installed
-	tests/sanitize.sh
+	PYTHON=$(BIN)/python tests/sanitize.sh
 
 lint: library-and-tests .venv/lint.installed
 	$(BIN)/ruff format --check
