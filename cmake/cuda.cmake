@@ -19,12 +19,13 @@ endif()
 enable_language(CUDA)
 
 target_sources(moefuse PRIVATE
+  src/cuda/address_table.cu
   src/cuda/backend.cpp
   src/cuda/plan.cu
   src/cuda/rowwise.cu
   src/cuda/runtime.cpp
-  src/cuda/sm90/glu_backward_gemm.cu
-  src/cuda/sm90/glu_gemm.cu
+  src/cuda/sm90/activation_backward_gemm.cu
+  src/cuda/sm90/activation_gemm.cu
   src/cuda/sm90/plain_gemms.cu
   src/cuda/sm90/tensor_map.cpp)
 # The target is given as a flag: CMake's own spelling of 90a would add PTX, or is not understood.

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import moefuse
+import routes
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
@@ -27,6 +28,21 @@ def gpu(request):
 
 @pytest.fixture(scope="session", params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 def dtype(request):
+    return request.param
+
+
+@pytest.fixture(scope="session", params=routes.ROUTES)
+def route(request):
+    return request.param
+
+
+@pytest.fixture(params=[True, False], ids=["fused", "unfused"])
+def fused(request):
+    return request.param
+
+
+@pytest.fixture(params=[True, False], ids=["packed", "discrete"])
+def packed(request):
     return request.param
 
 

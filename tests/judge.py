@@ -40,9 +40,9 @@ def assert_matches_reference(problem, results=None):
             )
 
 
-def assert_equals_reference(problem):
+def assert_equals_reference(problem, results=None):
     """For problems on Exact data."""
-    results, expected = problem.run(), problem.expected(every_rounding=True)
+    results, expected = results or problem.run(), problem.expected(every_rounding=True)
     for name, result in results.items():
         torch.testing.assert_close(
             result.cpu(),

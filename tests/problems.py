@@ -6,6 +6,7 @@ import torch
 
 import moefuse
 import reference
+import routes
 
 ROW_TENSORS = ("x", "probs", "bias_scale")
 
@@ -16,6 +17,7 @@ class Problem:
     counts: list
     dy: torch.Tensor
     activation: object = None  # None for a linear layer
+    route: str = "packed"  # see routes.py
 
     def replace(self, **tensors):
         """With other tensors. None leaves one out."""
@@ -26,6 +28,9 @@ class Problem:
     def with_counts(self, counts):
         return dataclasses.replace(self, counts=counts)
 
+    def by(self, route):
+        return dataclasses.replace(self, route=route)
+
     def take_rows(self, rows, counts):
         taken = {name: t[rows] for name, t in self.tensors.items() if name in ROW_TENSORS}
         return self.replace(dy=self.dy[rows], **taken).with_counts(counts)
@@ -33,10 +38,9 @@ class Problem:
     def forward(self, counts=None, **tensors):
         if counts is None:
             counts = torch.tensor(self.counts, device=self.dy.device)
-        arguments = {**self.tensors, **tensors, "counts": counts}
-        if self.activation is None:
-            return moefuse.grouped_linear(**arguments)
-        return moefuse.grouped_mlp(**arguments, activation=self.activation)
+        return routes.ROUTES[self.route](
+            self.activation, **{**self.tensors, **tensors, "counts": counts}
+        )
 
     def run(self, counts=None, wanted=None):
         """y, and each wanted gradient under the name of its input."""
@@ -107,6 +111,24 @@ class Exact(Normal):
         return 0.25
 
 
+def exact_mlp(device, dtype=torch.bfloat16, counts=(70, 0, 130), hidden=72, width=40, **options):
+    return mlp_problem(
+        device,
+        dtype,
+        list(counts),
+        hidden,
+        width,
+        activation=polynomial_glu(),
+        data=Exact,
+        **options,
+    )
+
+
+def polynomial_glu(interleave=None):
+    """For Exact data: with alpha = 0 the sigmoid is exactly 1/2."""
+    return moefuse.ClampedGeGLU(limit=2.0, alpha=0.0, offset=1.0, interleave=interleave)
+
+
 def linear_problem(
     device, dtype, counts, inputs=256, outputs=256, *, spare=0, transposed=False, data=Normal
 ):
@@ -133,13 +155,16 @@ def mlp_problem(
     data=Normal,
 ):
     draw, rows, experts = data(device, dtype), sum(counts) + spare, len(counts)
+    z_width = width if isinstance(activation, moefuse.ReLU2) else 2 * width
     tensors = {
         "x": draw.matrix(rows, hidden),
-        "w1": draw.weights(experts, 2 * width, hidden, transposed=transposed),
+        "w1": draw.weights(experts, z_width, hidden, transposed=transposed),
         "w2": draw.weights(experts, hidden, width, transposed=transposed),
         "probs": draw.scales(rows).to(device),
-        "b1": draw.matrix(experts, 2 * width) / 2,
+        "b1": draw.matrix(experts, z_width) / 2,
         "b2": draw.matrix(experts, hidden) / 2,
         "bias_scale": draw.scales(rows).to(device),
     }
+    if z_width == width and data is Normal:
+        tensors["w1"] *= 0.6  # the square of z is then as large as a GLU of it
     return Problem(tensors, counts, draw.matrix(rows, hidden), activation or moefuse.SwiGLU())

@@ -28,11 +28,15 @@ def linear(x, w, counts, bias=None, bias_scale=None):
 
 
 def activate(z, activation):
+    if isinstance(activation, moefuse.ReLU2):
+        return z.relu().square()
     width = z.shape[1] // 2
     run = activation.interleave or width
     gate, up = (part.flatten(1) for part in z.unflatten(1, (width // run, 2, run)).unbind(2))
     if isinstance(activation, moefuse.SwiGLU):
         return gate * gate.sigmoid() * up
+    if isinstance(activation, moefuse.GeGLU):
+        return torch.nn.functional.gelu(gate, approximate="tanh") * up
     # Not torch.clamp, whose gradient at the limit itself depends on PyTorch's version.
     gate = torch.where(gate > activation.limit, activation.limit, gate)
     up = torch.where(up.abs() > activation.limit, activation.limit * up.detach().sign(), up)

@@ -10,5 +10,6 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 for tool; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=moefuse \
     "${PYTHON:-python3}" -m pytest -q -k cuda -m "not large" \
-    test_exact.py test_rows.py test_accuracy.py test_determinism.py
+    test_exact.py test_rows.py test_accuracy.py test_determinism.py test_main_grad.py \
+    test_weights.py --deselect test_main_grad.py::test_a_graph_adds_on_every_replay
 done

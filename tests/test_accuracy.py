@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moefuse
-from judge import assert_matches_reference, assert_same_bits
-from problems import linear_problem, mlp_problem
+from judge import assert_equals_reference, assert_matches_reference, assert_same_bits
+from problems import exact_mlp, linear_problem, mlp_problem
+from routes import ROUTES
 
 COUNTS = [1, 0, 127, 129, 44]
 
@@ -30,7 +31,9 @@ def dtypes_of(device):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("interleave", [None, 1, 32])
 @pytest.mark.parametrize(
-    "kind", [moefuse.SwiGLU(), moefuse.ClampedGeGLU(limit=1.5)], ids=["swiglu", "clamped"]
+    "kind",
+    [moefuse.SwiGLU(), moefuse.ClampedGeGLU(limit=1.5), moefuse.GeGLU()],
+    ids=["swiglu", "clamped", "geglu"],
 )
 def test_activations(device, dtype, kind, interleave, transposed):
     activation = dataclasses.replace(kind, interleave=interleave)
@@ -39,18 +42,32 @@ def test_activations(device, dtype, kind, interleave, transposed):
     )
 
 
-@pytest.mark.parametrize("make", [linear_problem, mlp_problem])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_float32_on_the_cpu(make, transposed):
+@pytest.mark.parametrize("route", ["packed", "ops unfused"])
+def test_the_activation_without_a_gate(device, dtype, route):
     assert_matches_reference(
-        make("cpu", torch.float32, [500, 0, 3], 520, 264, spare=2, transposed=transposed)
+        mlp_problem(device, dtype, COUNTS, activation=moefuse.ReLU2()).by(route)
     )
 
 
+@pytest.mark.parametrize("make", [linear_problem, mlp_problem])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_float32_on_the_cpu(make, transposed, route):
+    assert_matches_reference(
+        make("cpu", torch.float32, [500, 0, 3], 520, 264, spare=2, transposed=transposed).by(route)
+    )
+
+
+@pytest.mark.parametrize("activation", [moefuse.GeGLU(), moefuse.ReLU2()], ids=repr)
+def test_other_activations_to_float32_precision(activation):
+    """Close enough to tell the tanh form of GELU from the exact one."""
+    assert_matches_reference(mlp_problem("cpu", torch.float32, COUNTS, activation=activation))
+
+
+@pytest.mark.parametrize("route", ["packed", "gate-up", "ops unfused"])
 @pytest.mark.parametrize(("hidden", "width"), [(2880, 2880), (2816, 704)])
 @pytest.mark.large
-def test_real_widths_that_fill_no_tile(device, hidden, width):
-    assert_matches_reference(mlp_problem(device, torch.bfloat16, [130, 5], hidden, width))
+def test_real_widths_that_fill_no_tile(device, hidden, width, route):
+    assert_matches_reference(mlp_problem(device, torch.bfloat16, [130, 5], hidden, width).by(route))
 
 
 @settings(max_examples=60)
@@ -79,6 +96,20 @@ def test_any_mlp(device, counts, hidden, width, spare, data):
     if "b2" in absent:
         absent.add("bias_scale")
     assert_matches_reference(problem.replace(**dict.fromkeys(absent)))
+
+
+@settings(max_examples=60)
+@given(
+    counts=all_counts,
+    sizes=st.tuples(*[st.integers(1, 37).map(lambda vectors: 8 * vectors)] * 2),
+    route=st.sampled_from(list(ROUTES)),
+    spare=st.sampled_from([0, 1, 150]),
+    transposed=st.booleans(),
+    absent=st.sets(st.sampled_from(["probs", "b1", "bias_scale"])),
+)
+def test_any_route_is_exact(device, counts, sizes, route, spare, transposed, absent):
+    problem = exact_mlp(device, torch.bfloat16, counts, *sizes, spare=spare, transposed=transposed)
+    assert_equals_reference(problem.replace(**dict.fromkeys(absent)).by(route))
 
 
 @settings(max_examples=40)
@@ -118,12 +149,15 @@ def test_the_clamp_passes_gradients_at_its_limit(device, gate, up, value, by_gat
 
 
 @pytest.mark.parametrize("run", [1, 32])
-def test_gate_layouts_give_the_same_output(device, run):
-    plain = mlp_problem(device, torch.bfloat16, COUNTS)
+@pytest.mark.parametrize("route", ["packed", "ops discrete", "ops unfused"])
+def test_gate_layouts_give_the_same_output(device, run, route):
+    plain = mlp_problem(device, torch.bfloat16, COUNTS).by(route)
     order = torch.arange(512, device=device).view(2, -1, run).transpose(0, 1).flatten()
-    interleaved = mlp_problem(
-        device, torch.bfloat16, COUNTS, activation=moefuse.SwiGLU(run)
-    ).replace(w1=plain.tensors["w1"][:, order], b1=plain.tensors["b1"][:, order])
+    interleaved = (
+        mlp_problem(device, torch.bfloat16, COUNTS, activation=moefuse.SwiGLU(run))
+        .replace(w1=plain.tensors["w1"][:, order], b1=plain.tensors["b1"][:, order])
+        .by(route)
+    )
     expected = plain.run()
     expected.update(b1=expected["b1"][:, order])
     # The sums behind the gradients of x and w1 may run in another order.
@@ -131,6 +165,6 @@ def test_gate_layouts_give_the_same_output(device, run):
     assert_matches_reference(interleaved)
 
 
-def test_zero_probs_still_get_their_gradient(device, dtype):
-    problem = mlp_problem(device, dtype, COUNTS)
+def test_zero_probs_still_get_their_gradient(device, dtype, route):
+    problem = mlp_problem(device, dtype, COUNTS).by(route)
     assert_matches_reference(problem.replace(probs=torch.zeros_like(problem.tensors["probs"])))

@@ -1,12 +1,10 @@
 """What is kept for backward, what is skipped, and life among PyTorch's other machinery."""
 
-from functools import partial
-
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
-import moefuse
 from judge import assert_same_bits
 from problems import linear_problem, mlp_problem, results_of
 
@@ -14,8 +12,8 @@ COUNTS = [70, 0, 130]
 
 
 @pytest.fixture(params=[linear_problem, mlp_problem])
-def problem(request, device):
-    return request.param(device, torch.bfloat16, COUNTS, 72, 136, spare=4)
+def problem(request, device, route):
+    return request.param(device, torch.bfloat16, COUNTS, 72, 136, spare=4).by(route)
 
 
 def leaves_of(problem):
@@ -93,10 +91,13 @@ def test_second_derivatives_are_refused(problem):
         dx.sum().backward()
 
 
+@pytest.mark.parametrize("route", ["packed", "ops discrete", "ops unfused"])
 def test_forward_mode_derivatives_are_refused(problem):
     for name, tensor in problem.tensors.items():
-        with pytest.raises(NotImplementedError, match=f"{name}: .* forward-mode"):
+        with pytest.raises(NotImplementedError, match="forward-mode"):
             torch.func.jvp(lambda t, name=name: problem.forward(**{name: t}), (tensor,), (tensor,))
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+            problem.forward(**{name: forward_ad.make_dual(tensor, tensor)})
 
 
 def test_counts_changed_before_backward_are_noticed(problem, device):
@@ -110,13 +111,4 @@ def test_counts_changed_before_backward_are_noticed(problem, device):
 def test_activation_checkpointing(problem):
     leaves = leaves_of(problem)
     y = checkpoint(problem.forward, use_reentrant=False, **leaves)
-    assert_same_bits(results_of(y, leaves, problem.dy), problem.run())
-
-
-@pytest.mark.parametrize("activation", [None, moefuse.SwiGLU(), moefuse.ClampedGeGLU(interleave=1)])
-def test_compiles_as_one_graph(device, activation):
-    make = linear_problem if activation is None else partial(mlp_problem, activation=activation)
-    problem = make(device, torch.bfloat16, COUNTS)
-    leaves, counts = leaves_of(problem), torch.tensor(COUNTS, device=device)
-    y = torch.compile(problem.forward, fullgraph=True, backend="aot_eager")(counts, **leaves)
     assert_same_bits(results_of(y, leaves, problem.dy), problem.run())

@@ -6,8 +6,9 @@ from problems import linear_problem, mlp_problem
 
 
 @pytest.mark.large
-def test_repeats_give_the_same_bits(device):
-    problem = mlp_problem(device, torch.bfloat16, [3, 384, 0, 70, 640, 129], 328, 264, spare=9)
+def test_repeats_give_the_same_bits(device, route):
+    counts = [3, 384, 0, 70, 640, 129]
+    problem = mlp_problem(device, torch.bfloat16, counts, 328, 264, spare=9).by(route)
     first = problem.run()
     for _ in range(200 if device.type == "cuda" else 5):
         assert_same_bits(problem.run(), first)

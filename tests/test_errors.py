@@ -14,8 +14,50 @@ COUNTS = [10, 20]
 # What to change, given the good tensors; the exception; and its message.
 BAD_MLPS = [
     (lambda t: {"x": t["x"].tolist()}, TypeError, "x: expected a tensor, got list"),
-    (lambda t: {"w1": list(t["w1"])}, TypeError, "w1: expected a tensor, got list"),
-    (lambda t: {"w2": None}, TypeError, "w2: expected a tensor, got NoneType"),
+    (
+        lambda t: {"w2": None},
+        TypeError,
+        "w2: expected a tensor or a list of matrices, got NoneType",
+    ),
+    (lambda t: {"w2": []}, ValueError, "w2: expected a matrix for each expert, got an empty list"),
+    (lambda t: {"w2": [t["w2"]]}, ValueError, "w2[0]: expected a matrix, got shape [2, 64, 24]"),
+    (lambda t: {"w2": [t["w2"][0], None]}, TypeError, "w2[1]: expected a tensor, got NoneType"),
+    (
+        lambda t: {"w2": [t["w2"][0]]},
+        ValueError,
+        "w2: expected shape [E, H, F] = [2, 64, 24], got [1, 64, 24]",
+    ),
+    (
+        lambda t: {"w2": [t["w2"][0], t["w2"][1, :8]]},
+        ValueError,
+        "w2[1]: expected shape [64, 24], as w2[0], got [8, 24]",
+    ),
+    (
+        lambda t: {"w2": [t["w2"][0], t["w2"][1].half()]},
+        TypeError,
+        "w2[1]: expected torch.bfloat16, as w2[0], got torch.float16",
+    ),
+    (lambda t: {"w2": [t["w2"][0], t["w2"][1].to("meta")]}, ValueError, "w2[1]: expected device"),
+    (
+        lambda t: {"w2": moefuse.GateUp(*t["w2"])},
+        TypeError,
+        "w2: expected a tensor or a list of matrices, got GateUp",
+    ),
+    (
+        lambda t: {"w1": moefuse.GateUp(t["w1"], t["w1"])},
+        ValueError,
+        "w1: expected shape [E, F, H] = [2, 24, 64], got [2, 48, 64]",
+    ),
+    (
+        lambda t: {"w1": moefuse.GateUp(t["w1"][:, :24], t["w1"][:, :16])},
+        ValueError,
+        "w1_up: expected shape [E, F, H] = [2, 24, 64], got [2, 16, 64]",
+    ),
+    (
+        lambda t: {"w1": moefuse.GateUp(t["w1"][:, :24], None)},
+        TypeError,
+        "w1.up: expected a tensor or a list",
+    ),
     (lambda t: {"x": t["x"].to_sparse()}, TypeError, "x: expected a dense tensor"),
     (lambda t: {"x": t["x"][0, 0]}, ValueError, "x: expected shape [..., columns], got []"),
     (lambda t: {"x": t["x"].double()}, TypeError, "got float64"),
@@ -122,6 +164,23 @@ def test_bad_mlp(problem, change, error, message):
 def test_bad_activation(problem, activation, error, message):
     with pytest.raises(error, match=f"activation: .*{message}"):
         dataclasses.replace(problem, activation=activation).forward()
+
+
+@pytest.mark.parametrize(
+    ("activation", "message"),
+    [
+        (moefuse.SwiGLU(8), "no interleave, as gate and up are separate"),
+        (moefuse.ReLU2(), "a gate"),
+    ],
+)
+def test_activations_that_do_not_go_with_gate_up(problem, activation, message):
+    with pytest.raises(ValueError, match=f"activation: expected {message}"):
+        dataclasses.replace(problem, activation=activation, route="gate-up").forward()
+
+
+def test_a_gated_weight_for_an_activation_without_a_gate(problem):
+    with pytest.raises(ValueError, match=re.escape("w1: expected shape [E, F, H] = [2, 24, 64]")):
+        dataclasses.replace(problem, activation=moefuse.ReLU2()).forward()
 
 
 def test_bad_linear(device):

@@ -5,17 +5,12 @@ import torch
 
 import moefuse
 from judge import assert_equals_reference
-from problems import Exact, linear_problem, mlp_problem
+from problems import Exact, linear_problem, mlp_problem, polynomial_glu
 
 layouts = pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
 
 # Shorter than a pipeline stage, half a tile, odd and even numbers of tiles, and none.
 COUNTS = [1, 0, 127, 129, 44, 64, 300, 0]
-
-
-def polynomial_glu(interleave=None):
-    """With alpha = 0 the sigmoid is exactly 1/2."""
-    return moefuse.ClampedGeGLU(limit=2.0, alpha=0.0, offset=1.0, interleave=interleave)
 
 
 @layouts
@@ -53,13 +48,42 @@ def test_mlp(device, dtype, transposed, width, interleave):
     )
 
 
-@pytest.mark.parametrize("hidden", [64, 320])
-def test_many_more_tiles_than_the_gpu_has_blocks(device, hidden):
+@layouts
+@pytest.mark.parametrize("width", [8, 32, 64, 200, 328])
+def test_every_route(device, dtype, transposed, route, width):
+    """Gate and up then meet within a box, at its edge, and within a later one."""
+    options = {"spare": 3, "transposed": transposed, "data": Exact}
+    mlp = mlp_problem(device, dtype, COUNTS, 136, width, activation=polynomial_glu(), **options)
+    assert_equals_reference(mlp.by(route))
+    assert_equals_reference(linear_problem(device, dtype, COUNTS, width, 136, **options).by(route))
+
+
+@pytest.mark.parametrize("route", ["packed", "ops unfused"])
+@pytest.mark.parametrize("interleave", [1, 8, 32])
+def test_interleaved_gates_fused_and_alone(device, dtype, route, interleave):
+    activation = polynomial_glu(interleave)
+    assert_equals_reference(
+        mlp_problem(device, dtype, COUNTS, 72, 544, activation=activation, data=Exact).by(route)
+    )
+
+
+@layouts
+@pytest.mark.parametrize("route", ["packed", "ops unfused"])
+@pytest.mark.parametrize("width", [8, 64, 136, 584])
+def test_an_activation_without_a_gate(device, dtype, transposed, route, width):
+    options = {"activation": moefuse.ReLU2(), "spare": 3, "transposed": transposed, "data": Exact}
+    assert_equals_reference(mlp_problem(device, dtype, COUNTS, 8, width, **options).by(route))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "route"), [(64, "packed"), (320, "packed"), (64, "gate-up lists")]
+)
+def test_many_more_tiles_than_the_gpu_has_blocks(device, hidden, route):
     counts = [(37 * expert) % 211 for expert in range(300)]
     assert_equals_reference(
         mlp_problem(
             device, torch.bfloat16, counts, hidden, 264, activation=polynomial_glu(), data=Exact
-        )
+        ).by(route)
     )
 
 
@@ -68,6 +92,7 @@ def test_the_most_experts(device):
     problem = linear_problem(device, torch.bfloat16, counts, 8, 16, data=Exact)
     assert_equals_reference(problem)
     assert torch.equal(problem.forward(counts=counts), problem.forward())
+    assert torch.equal(problem.by("discrete").forward(), problem.forward())
 
 
 def test_every_finite_value_is_read_and_rounded_as_pytorch_does(device, dtype):

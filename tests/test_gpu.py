@@ -1,5 +1,6 @@
 """Graphs, streams, threads, memory and sizes that only a GPU has."""
 
+import gc
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +13,11 @@ from judge import assert_same_bits
 from problems import Problem, linear_problem, mlp_problem
 
 
-def test_a_graph_follows_changed_counts(gpu):
+def test_a_graph_follows_changed_counts(gpu, route):
     """Capture also fails on any host synchronisation."""
-    layers = [make(gpu, torch.bfloat16, [256] * 4) for make in (mlp_problem, linear_problem)]
+    layers = [
+        make(gpu, torch.bfloat16, [256] * 4).by(route) for make in (mlp_problem, linear_problem)
+    ]
     counts = torch.tensor([256] * 4, device=gpu)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -36,8 +39,8 @@ def test_a_graph_keeps_counts_from_the_host(gpu):
     assert_same_bits(captured, problem.run())
 
 
-def test_inputs_made_late_on_a_side_stream(gpu):
-    problem = mlp_problem(gpu, torch.bfloat16, [100, 0, 156])
+def test_inputs_made_late_on_a_side_stream(gpu, route):
+    problem = mlp_problem(gpu, torch.bfloat16, [100, 0, 156]).by(route)
     expected, counts = problem.run(), torch.tensor(problem.counts, device=gpu)
     x = torch.zeros_like(problem.tensors["x"])
     torch.cuda.synchronize()
@@ -48,8 +51,8 @@ def test_inputs_made_late_on_a_side_stream(gpu):
     assert_same_bits(results, expected)
 
 
-def test_calls_from_new_threads(device):
-    problem = mlp_problem(device, torch.bfloat16, [100, 0, 156])
+def test_calls_from_new_threads(device, route):
+    problem = mlp_problem(device, torch.bfloat16, [100, 0, 156]).by(route)
     expected = problem.run()
     with ThreadPoolExecutor(4) as pool:
         for results in pool.map(lambda _: problem.run(problem.counts), range(8)):
@@ -65,8 +68,8 @@ def test_a_device_that_is_not_current(gpu):
 
 
 @pytest.mark.large
-def test_streams_that_compete_for_the_gpu(gpu):
-    problem = mlp_problem(gpu, torch.bfloat16, [3000, 1, 0, 5000, 777], 1024, 512)
+def test_streams_that_compete_for_the_gpu(gpu, route):
+    problem = mlp_problem(gpu, torch.bfloat16, [3000, 1, 0, 5000, 777], 1024, 512).by(route)
     expected, counts = problem.run(), torch.tensor(problem.counts, device=gpu)
     torch.cuda.synchronize()
     for _ in range(16):  # each holds an SM, which then has no room for one of our blocks
@@ -82,9 +85,10 @@ def test_streams_that_compete_for_the_gpu(gpu):
 
 
 @pytest.mark.large
-def test_memory_stays_flat_as_row_counts_change(gpu):
-    problem = mlp_problem(gpu, torch.bfloat16, [1000, 1000])
+def test_memory_stays_flat_as_row_counts_change(gpu, route):
+    problem = mlp_problem(gpu, torch.bfloat16, [1000, 1000]).by(route)
     problem.run()
+    gc.collect()
     before = torch.cuda.memory_allocated()
     for rows in range(5, 1001, 5):
         problem.take_rows(slice(2 * rows), [rows, rows]).run()
@@ -97,7 +101,8 @@ def test_memory_stays_flat_as_row_counts_change(gpu):
     [([524288 + 5, 128], 128, 2048), ([8] * 129 + [128], 4096, 2048)],
     ids=["rows", "weights"],
 )
-def test_offsets_past_32_bits(gpu, counts, hidden, width):
+@pytest.mark.parametrize("route", ["packed", "gate-up lists", "ops unfused", "ops main_grad"])
+def test_offsets_past_32_bits(gpu, counts, hidden, width, route):
     def normal(*shape, scale=1.0):
         return torch.empty(shape, device=gpu, dtype=torch.bfloat16).normal_(0, scale)
 
@@ -111,7 +116,7 @@ def test_offsets_past_32_bits(gpu, counts, hidden, width):
         "probs": normal(rows),
         "b1": normal(experts, 2 * width),
     }
-    whole = Problem(tensors, counts, normal(rows, hidden), moefuse.SwiGLU())
+    whole = Problem(tensors, counts, normal(rows, hidden), moefuse.SwiGLU(), route)
     last = whole.take_rows(slice(-128, None), [128]).replace(
         w1=w1[-1:], w2=w2[-1:], b1=tensors["b1"][-1:]
     )
@@ -119,6 +124,7 @@ def test_offsets_past_32_bits(gpu, counts, hidden, width):
     assert_same_bits(
         {name: result[-len(alone[name]) :] for name, result in whole.run().items()}, alone
     )
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.large

@@ -12,8 +12,8 @@ COUNTS = [1, 0, 127, 129, 255]
 
 
 @pytest.fixture(params=[linear_problem, mlp_problem])
-def problem(request, device):
-    return request.param(device, torch.bfloat16, COUNTS, 72, 40)
+def problem(request, device, route):
+    return request.param(device, torch.bfloat16, COUNTS, 72, 40).by(route)
 
 
 def inside_padding(tensor, before, after):
@@ -133,9 +133,11 @@ def test_types_of_scales(problem, scale_type):
     assert_same_bits(problem.replace(**typed).run(), expected)
 
 
-def test_autocast_over_float32_parameters(problem, device):
+@pytest.mark.parametrize("make", [linear_problem, mlp_problem])
+def test_autocast_over_float32_parameters(make, device, dtype, route):
+    problem = make(device, dtype, COUNTS, 72, 40).by(route)
     leaves = {name: tensor.float().requires_grad_() for name, tensor in problem.tensors.items()}
-    with torch.autocast(device.type, torch.bfloat16):
+    with torch.autocast(device.type, dtype):
         y = problem.forward(**leaves)
     expected = problem.run()
     expected.update({name: expected[name].float() for name in leaves})

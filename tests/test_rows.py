@@ -17,8 +17,8 @@ def overwritten(tensor, index, value):
 
 
 @layers
-def test_nan_in_spare_rows_affects_nothing(device, dtype, make):
-    clean = make(device, dtype, [100, 0, 156], spare=256)
+def test_nan_in_spare_rows_affects_nothing(device, dtype, make, route):
+    clean = make(device, dtype, [100, 0, 156], spare=256).by(route)
     rows = {
         name: t
         for name, t in {**clean.tensors, "dy": clean.dy}.items()
@@ -37,12 +37,12 @@ def test_nan_in_spare_rows_affects_nothing(device, dtype, make):
 @pytest.mark.parametrize(
     ("counts", "spare"), [([0, 162, 0, 0, 83, 0], 0), ([0, 0, 0], 0), ([0, 0, 0], 200), ([0], 1)]
 )
-def test_empty_experts_and_batches_get_zero_gradients(device, make, counts, spare):
-    assert_matches_reference(make(device, torch.bfloat16, counts, spare=spare))
+def test_empty_experts_and_batches_get_zero_gradients(device, make, counts, spare, route):
+    assert_matches_reference(make(device, torch.bfloat16, counts, spare=spare).by(route))
 
 
-def test_every_hook_fires_for_an_empty_batch(device):
-    problem = mlp_problem(device, torch.bfloat16, [0, 0])
+def test_every_hook_fires_for_an_empty_batch(device, route):
+    problem = mlp_problem(device, torch.bfloat16, [0, 0]).by(route)
     fired = set()
     for name, tensor in problem.tensors.items():
         tensor.requires_grad_().register_post_accumulate_grad_hook(
@@ -52,7 +52,11 @@ def test_every_hook_fires_for_an_empty_batch(device):
     assert fired == set(problem.tensors)
 
 
-@pytest.mark.parametrize("activation", [moefuse.SwiGLU(), moefuse.ClampedGeGLU()], ids=repr)
+@pytest.mark.parametrize(
+    "activation",
+    [moefuse.SwiGLU(), moefuse.ClampedGeGLU(), moefuse.GeGLU(), moefuse.ReLU2()],
+    ids=repr,
+)
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("row", [70, 119], ids=["first", "last"])
 def test_divergence_shows_in_its_own_row_and_expert_only(device, dtype, activation, value, row):
@@ -65,6 +69,14 @@ def test_divergence_shows_in_its_own_row_and_expert_only(device, dtype, activati
     assert_same_bits(results, expected)
 
 
+def test_divergence_stays_in_its_expert_by_every_route(device, route):
+    clean = mlp_problem(device, torch.bfloat16, [70, 50, 60], 72, 40).by(route)
+    results = clean.replace(x=overwritten(clean.tensors["x"], (70, 5), torch.nan)).run()
+    assert results["y"].isnan().any(1).nonzero().tolist() == [[70]]
+    assert results["x"].isnan().any(1).nonzero().tolist() == [[70]]
+    assert results["w1"].isnan().flatten(1).any(1).tolist() == [False, True, False]
+
+
 @pytest.mark.parametrize("column", [3, 256 + 3], ids=["gate", "up"])
 def test_the_clamp_keeps_a_nan(device, dtype, column):
     problem = mlp_problem(device, dtype, [5], activation=moefuse.ClampedGeGLU())
@@ -74,8 +86,10 @@ def test_the_clamp_keeps_a_nan(device, dtype, column):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_nan_weights_stay_in_their_expert(device, transposed):
-    clean = mlp_problem(device, torch.bfloat16, [70, 0, 60], 72, 40, transposed=transposed)
+def test_nan_weights_stay_in_their_expert(device, transposed, route):
+    clean = mlp_problem(device, torch.bfloat16, [70, 0, 60], 72, 40, transposed=transposed).by(
+        route
+    )
     names = ("w1", "w2", "b1", "b2")
     dirty = clean.replace(
         **{name: overwritten(clean.tensors[name], 1, torch.nan) for name in names}

@@ -6,7 +6,7 @@
  *
  * A pass is one call. It checks all its arguments first, and on failure has changed nothing. On a
  * GPU it only queues kernels: it neither allocates nor synchronises, so a CUDA graph can capture
- * it. Results are overwritten, never added to, and must not overlap each other or any input. All
+ * it. Results are overwritten unless stated, and must not overlap each other or any input. All
  * functions may be called from any thread. */
 #ifndef MOEFUSE_MOEFUSE_H
 #define MOEFUSE_MOEFUSE_H
@@ -63,6 +63,10 @@ typedef struct moefuse_tensor {
   int64_t rank;
   int64_t shape[MOEFUSE_MAX_RANK];
   int64_t strides[MOEFUSE_MAX_RANK];
+  /* Null, except for a discrete weight or weight gradient: then the address of each expert's
+   * matrix, in place of data and strides[0]. The array is on the host, and is read during the call
+   * only. The matrices may lie anywhere on the device, each 16-byte aligned. */
+  void* const* experts;
 } moefuse_tensor;
 
 /* Where and with what a pass runs. Its device is that of x, whichever device is current. */
@@ -107,15 +111,36 @@ MOEFUSE_API moefuse_status moefuse_linear_backward(const moefuse_linear* layer,
                                                    const moefuse_linear_gradients* gradients,
                                                    const moefuse_context* context);
 
-/* ---- Grouped MLP ----
+/* ---- A weight gradient on its own: dw[e] = the sum over its rows of dy[r] x[r]^T ----
  *
- *   z[r] = w1[e] x[r] + b1[e]
- *   y[r] = w2[e] (probs[r] * f(z[r])) + bias_scale[r] * b2[e] */
+ * For one that is computed later than the rest, kept in another type, or added up over batches. */
+
+typedef struct moefuse_weight_gradient {
+  moefuse_tensor x;      /* [R, in] */
+  moefuse_tensor dy;     /* [R, out] */
+  moefuse_tensor counts; /* as in moefuse_linear */
+  moefuse_tensor dw;     /* [E, out, in], of float32, bfloat16 or float16 whatever x is */
+  /* Nonzero adds the FP32 sums to dw, rounds once, and leaves an empty expert's matrix alone. */
+  int32_t accumulate;
+} moefuse_weight_gradient;
+
+MOEFUSE_API moefuse_status moefuse_weight_gradient_workspace(const moefuse_weight_gradient* layer,
+                                                             size_t* bytes);
+
+MOEFUSE_API moefuse_status moefuse_weight_gradient_run(const moefuse_weight_gradient* layer,
+                                                       const moefuse_context* context);
+
+/* ---- Activations ----
+ *
+ * A gated one takes 2F columns, gate and up, to F. MOEFUSE_RELU2 has no gate: wherever a shape
+ * below says 2F, it has F. */
 
 enum moefuse_activation_kind {
   MOEFUSE_SWIGLU = 0, /* gate * sigmoid(gate) * up */
   /* a * sigmoid(alpha * a) * (clamp(up, -limit, limit) + offset), where a = min(gate, limit) */
-  MOEFUSE_CLAMPED_GEGLU = 1
+  MOEFUSE_CLAMPED_GEGLU = 1,
+  MOEFUSE_GEGLU = 2, /* gelu(gate) * up, with the tanh form of gelu */
+  MOEFUSE_RELU2 = 3  /* max(z, 0)^2 */
 };
 
 typedef struct moefuse_activation {
@@ -128,6 +153,38 @@ typedef struct moefuse_activation {
   float offset;
 } moefuse_activation;
 
+/* y[r] = probs[r] * f(x[r]) on its own. It knows no experts and needs no workspace. */
+typedef struct moefuse_scaled_activation {
+  moefuse_tensor x;     /* [R, 2F] */
+  moefuse_tensor probs; /* optional [R], of any floating type */
+  moefuse_activation activation;
+} moefuse_scaled_activation;
+
+/* As moefuse_linear_gradients. */
+typedef struct moefuse_scaled_activation_gradients {
+  moefuse_tensor x;
+  moefuse_tensor probs;
+} moefuse_scaled_activation_gradients;
+
+/* Checks the layer and launches nothing, as a workspace query would. */
+MOEFUSE_API moefuse_status moefuse_scaled_activation_check(const moefuse_scaled_activation* layer);
+
+/* y is [R, F]. */
+MOEFUSE_API moefuse_status moefuse_scaled_activation_forward(const moefuse_scaled_activation* layer,
+                                                             const moefuse_tensor* y,
+                                                             const moefuse_context* context);
+
+/* dy is [R, F]. */
+MOEFUSE_API moefuse_status moefuse_scaled_activation_backward(
+    const moefuse_scaled_activation* layer, const moefuse_tensor* dy,
+    const moefuse_scaled_activation_gradients* gradients, const moefuse_context* context);
+
+/* ---- Grouped MLP ----
+ *
+ *   z[r] = w1[e] x[r] + b1[e]
+ *   h[r] = probs[r] * f(z[r])
+ *   y[r] = w2[e] h[r] + bias_scale[r] * b2[e] */
+
 typedef struct moefuse_mlp {
   moefuse_tensor x;          /* [R, H] */
   moefuse_tensor w1;         /* [E, 2F, H] */
@@ -138,6 +195,9 @@ typedef struct moefuse_mlp {
   moefuse_tensor b2;         /* optional [E, H] */
   moefuse_tensor bias_scale; /* optional [R], of any floating type; needs b2 */
   moefuse_activation activation;
+  /* Optional [E, F, H]: the up projection, where it is a tensor of its own. w1 is then the gate
+   * alone, [E, F, H] with the same last two strides, and the activation has no interleave. */
+  moefuse_tensor w1_up;
 } moefuse_mlp;
 
 /* Each has the shape and dtype of its input, and strides of its own. Absent ones cost nothing. */
@@ -149,6 +209,10 @@ typedef struct moefuse_mlp_gradients {
   moefuse_tensor b1;
   moefuse_tensor b2;
   moefuse_tensor bias_scale;
+  moefuse_tensor w1_up;
+  /* For moefuse_weight_gradient, which makes that of w1 from (x, z) and that of w2 from (h, dy). */
+  moefuse_tensor z; /* [R, 2F], the gradient of z */
+  moefuse_tensor h; /* [R, F], h itself */
 } moefuse_mlp_gradients;
 
 MOEFUSE_API moefuse_status moefuse_mlp_forward_workspace(const moefuse_mlp* layer, size_t* bytes);

@@ -1,15 +1,24 @@
-"""From PyTorch tensors to the library's views and workspaces."""
+"""From PyTorch tensors to the library's structs and workspaces.
+
+Every call of a layer passes through here. So tensors are first offered to the library as they are,
+and looked at more closely only if it refuses them.
+"""
 
 import ctypes
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from moefuse import _library
+from moefuse import _layouts, _library
+from moefuse._layouts import Weights
+from moefuse._library import ABSENT, MAX_RANK, TENSORS
 
-Struct = TypeVar("Struct", bound=ctypes.Structure)
-NamedTensors = Mapping[str, torch.Tensor | None]
+Entry = Callable[..., int]
+Operand = Tensor | Weights | bytes | None
+"""A field of a layer. Bytes are one that is no tensor, already packed."""
 
 _DTYPES = {
     torch.bfloat16: 1,
@@ -19,98 +28,161 @@ _DTYPES = {
     torch.int32: 5,
     torch.int64: 6,
 }
-_VECTOR_BYTES = 16
-_VECTOR_ELEMENTS = 8
-_ABSENT = _library.Tensor()
 
 
-def view(name: str, tensor: torch.Tensor | None) -> _library.Tensor:
+def device_number(device: torch.device) -> int:
+    if device.type == "cpu":
+        return _library.CPU
+    if device.index is None and torch.cuda.is_available():
+        return torch.cuda.current_device()
+    return device.index or 0
+
+
+def view(tensor: Tensor) -> bytes:
     """The tensor as the library sees it. The caller keeps the tensor alive."""
-    if tensor is None:
-        return _ABSENT
-    if tensor.dtype not in _DTYPES:
-        expected = "int32 or int64" if name == "counts" else "a floating type of 16 bits or more"
-        raise TypeError(f"{name}: expected {expected}, got {tensor.dtype}")
-    return _library.Tensor(
+    rank = tensor.ndim
+    return TENSORS[rank].pack(
         tensor.data_ptr(),
         _DTYPES[tensor.dtype],
         tensor.get_device(),
-        tensor.ndim,
-        tuple(tensor.shape)[: _library.MAX_RANK],
-        tensor.stride()[: _library.MAX_RANK],
+        rank,
+        *tensor.shape,
+        *tensor.stride(),
+        0,
     )
 
 
-def views(struct: type[Struct], tensors: NamedTensors) -> Struct:
-    return struct(**{name: view(name, tensor) for name, tensor in tensors.items()})
+def views(fields: Sequence[str], tensors: Mapping[str, Tensor]) -> bytes:
+    return b"".join([view(tensors[field]) if field in tensors else ABSENT for field in fields])
 
 
-def _is_transposed(tensor: torch.Tensor) -> bool:
-    return tensor.ndim == 3 and tensor.stride(2) != 1 and tensor.stride(1) == 1
-
-
-def _is_readable(tensor: torch.Tensor) -> bool:
-    """Whether the strides and the address are as moefuse_tensor demands."""
-    if tensor.ndim < 2:
-        return True
-    stored = tensor.mT if _is_transposed(tensor) else tensor
-    *outer_sizes, width = stored.shape
-    *outer_strides, inner_stride = stored.stride()
-    return (
-        inner_stride == 1
-        and stored.data_ptr() % _VECTOR_BYTES == 0
-        and all(
-            size <= 1 or (stride >= width and stride % _VECTOR_ELEMENTS == 0)
-            for size, stride in zip(outer_sizes, outer_strides, strict=True)
-        )
+def imagined(shape: Sequence[int], dtype: torch.dtype, device: int) -> bytes:
+    """A contiguous tensor that does not exist, for a query: those read no matrix."""
+    strides = torch.empty(shape, device="meta").stride()
+    header = _layouts.VECTOR_BYTES, _DTYPES[dtype], device, len(shape)
+    return TENSORS[min(len(shape), MAX_RANK)].pack(
+        *header, *shape[:MAX_RANK], *strides[:MAX_RANK], 0
     )
 
 
-def readable(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor itself if the kernels can read it in place, and otherwise a copy."""
-    return tensor if _is_readable(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+class _UnlikeMatricesError(LookupError):
+    """Like an unknown dtype or rank, this is something that a moefuse_tensor cannot express."""
 
 
-def readable_inputs(
-    struct: type[Struct], tensors: NamedTensors, validate: Callable[[Struct], object]
-) -> NamedTensors:
-    """readable() for a layer's inputs. Bad input is refused before anything is copied for it."""
-    awkward = {name: t for name, t in tensors.items() if t is not None and not _is_readable(t)}
-    if not awkward:
-        return tensors
-
-    as_if_copied = views(struct, tensors)
-    for name, tensor in awkward.items():
-        copy = getattr(as_if_copied, name)
-        copy.data = _VECTOR_BYTES  # any aligned address: validation reads no matrix
-        copy.strides = torch.empty(tensor.shape, device="meta").stride()[: _library.MAX_RANK]
-    validate(as_if_copied)
-    return {**tensors, **{name: readable(tensor) for name, tensor in awkward.items()}}
+def _discrete_view(matrices: Weights, keep: list[object]) -> bytes:
+    looks = [(matrix.shape, matrix.stride(), matrix.dtype, matrix.device) for matrix in matrices]
+    if looks.count(looks[0]) != len(looks):
+        raise _UnlikeMatricesError
+    shape, strides, dtype, _ = looks[0]
+    table = array("Q", list(map(Tensor.data_ptr, matrices)))
+    keep.append(table)
+    header = 0, _DTYPES[dtype], matrices[0].get_device(), 3
+    return TENSORS[3].pack(*header, len(table), *shape, 0, *strides, table.buffer_info()[0])
 
 
-def empty_gradients(inputs: NamedTensors, wanted: Sequence[bool]) -> dict[str, torch.Tensor]:
-    """Buffers for the wanted gradients. A transposed weight's is transposed too."""
+def _pack(operands: Sequence[Any], keep: list[object]) -> bytes:
+    fields = []
+    for operand in operands:
+        if operand is None:
+            fields.append(ABSENT)
+        elif (kind := type(operand)) is bytes:
+            fields.append(operand)
+        elif kind is not list:
+            fields.append(view(operand))
+        else:
+            packed = _layouts.is_packed(operand)
+            fields.append(view(operand[0]) if packed else _discrete_view(operand, keep))
+    return b"".join(fields)
+
+
+class Layer:
+    """A layer's C struct, validated, and what must stay alive for it.
+
+    `query` is the library's check of that struct, and gives the size of its workspace.
+    """
+
+    __slots__ = ("_keep", "copies", "struct", "workspace_bytes")
+
+    def __init__(self, fields: Sequence[str], operands: Sequence[Operand], query: Entry) -> None:
+        self._keep: list[object] = []
+        self.copies: dict[str, Any] = {}
+        size = ctypes.c_size_t()
+        try:
+            self.struct = _pack(operands, self._keep)
+            accepted = query(self.struct, ctypes.byref(size)) == 0
+        except LookupError:
+            accepted = False
+        if not accepted:
+            named = dict(zip(fields, operands, strict=True))
+            self.copies = _copy_awkward(named, query)
+            self.struct = _pack(list({**named, **self.copies}.values()), self._keep)
+            _library.check(query(self.struct, ctypes.byref(size)))
+        self.workspace_bytes = size.value
+
+
+def _copy_awkward(operands: Mapping[str, Any], query: Entry) -> dict[str, Any]:
+    """Copies of what cannot be read in place. Bad input is refused before any is made."""
+    tensors = {name: t for name, t in operands.items() if isinstance(t, Tensor)}
+    weights = {name: w for name, w in operands.items() if isinstance(w, list)}
+    for name, tensor in tensors.items():
+        _require_known_dtype(name, tensor)
+    for name, matrices in weights.items():
+        _require_known_dtype(name, matrices[0])
+        _require_alike(name, matrices)
+
+    def stand_in(shape: Sequence[int], like: Tensor) -> bytes:
+        return imagined(shape, like.dtype, like.get_device())
+
+    awkward = {
+        name: stand_in(tensor.shape, tensor)
+        for name, tensor in tensors.items()
+        if tensor.ndim > MAX_RANK or not _layouts.is_readable(tensor)
+    }
+    gate_and_up = [*weights["w1"], *weights["w1_up"]] if "w1_up" in weights else []
+    for name, matrices in weights.items():
+        together = gate_and_up if gate_and_up and name in ("w1", "w1_up") else matrices
+        if matrices[0].ndim > MAX_RANK or not _layouts.are_readable(together):
+            awkward[name] = stand_in(_layouts.packed_shape(matrices), matrices[0])
+
+    keep: list[object] = []
+    workspace_bytes(query, _pack(list({**operands, **awkward}.values()), keep))
     return {
-        name: tensor.new_empty(tensor.mT.shape).mT
-        if _is_transposed(tensor)
-        else tensor.new_empty(tensor.shape)
-        for (name, tensor), is_wanted in zip(inputs.items(), wanted, strict=True)
-        if is_wanted and tensor is not None
+        name: _layouts.contiguous(tensors[name])
+        if name in tensors
+        else [_layouts.contiguous(matrix) for matrix in weights[name]]
+        for name in awkward
     }
 
 
-def workspace_bytes(query: Callable[..., int], *arguments: ctypes.Structure) -> int:
+def _require_known_dtype(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in _DTYPES:
+        expected = "int32 or int64" if name == "counts" else "a floating type of 16 bits or more"
+        raise TypeError(f"{name}: expected {expected}, got {tensor.dtype}")
+
+
+def _require_alike(name: str, matrices: Weights) -> None:
+    first = matrices[0]
+    for index, matrix in enumerate(matrices):
+        for error, what, expected, got in (
+            (ValueError, "shape ", list(first.shape), list(matrix.shape)),
+            (ValueError, "device ", first.device, matrix.device),
+            (TypeError, "", first.dtype, matrix.dtype),
+        ):
+            if got != expected:
+                raise error(f"{name}[{index}]: expected {what}{expected}, as {name}[0], got {got}")
+
+
+def workspace_bytes(query: Entry, *structs: bytes) -> int:
     """Runs one of the library's workspace queries, which also validate."""
     size = ctypes.c_size_t()
-    _library.check(query(*arguments, size))
+    _library.check(query(*structs, ctypes.byref(size)))
     return size.value
 
 
-def run(
-    entry: Callable[..., int], x: torch.Tensor, size: int, *arguments: ctypes.Structure
-) -> None:
+def run(entry: Entry, x: Tensor, size: int, *structs: bytes) -> None:
     """Runs a pass on the device of x, in PyTorch's stream or on its number of threads."""
     workspace = x.new_empty(size, dtype=torch.uint8)
-    stream = torch.cuda.current_stream(x.device).cuda_stream if x.is_cuda else None
-    context = _library.Context(workspace.data_ptr(), size, stream, torch.get_num_threads())
-    _library.check(entry(*arguments, context))
+    # torch.cuda.current_stream() gives the same, but takes as long as a kernel launch.
+    stream = torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else 0
+    context = _library.CONTEXT.pack(workspace.data_ptr(), size, stream, torch.get_num_threads())
+    _library.check(entry(*structs, context))

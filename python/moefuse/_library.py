@@ -1,92 +1,57 @@
-"""The C interface of moefuse/moefuse.h, through ctypes."""
+"""The C interface of moefuse/moefuse.h, through ctypes.
+
+Its structs travel as bytes. Packing those takes a quarter of the time of filling a ctypes struct.
+"""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import POINTER, c_char_p, c_int32, c_size_t
 from importlib.resources import files
+from struct import Struct
 
 import torch  # noqa: F401  # loaded first, so that the library shares its OpenMP threads
 
 CPU = -1
 MAX_RANK = 3
 
+# A moefuse_tensor for each rank: data, dtype, device, rank, shape, strides, experts.
+TENSORS = [
+    Struct("Piiq" + 2 * f"{rank}q{8 * (MAX_RANK - rank)}x" + "P") for rank in range(MAX_RANK + 1)
+]
+ABSENT = bytes(TENSORS[0].size)
+CONTEXT = Struct("PNPi4x")
+ACTIVATION = Struct("iifff4x")  # with the padding that follows it in a layer
+FLAG = Struct("i4x")
 
-class Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", c_void_p),
-        ("dtype", c_int32),
-        ("device", c_int32),
-        ("rank", c_int64),
-        ("shape", c_int64 * MAX_RANK),
-        ("strides", c_int64 * MAX_RANK),
-    )
-
-
-def _tensors(*names: str) -> tuple[tuple[str, type[Tensor]], ...]:
-    return tuple((name, Tensor) for name in names)
-
-
-class Context(ctypes.Structure):
-    _fields_ = (
-        ("workspace", c_void_p),
-        ("workspace_bytes", c_size_t),
-        ("stream", c_void_p),
-        ("threads", c_int32),
-    )
-
-
-class Linear(ctypes.Structure):
-    _fields_ = _tensors("x", "w", "counts", "bias", "bias_scale")
-
-
-class LinearGradients(ctypes.Structure):
-    _fields_ = _tensors("x", "w", "bias", "bias_scale")
-
-
-class Activation(ctypes.Structure):
-    _fields_ = (
-        ("kind", c_int32),
-        ("interleave", c_int32),
-        ("limit", c_float),
-        ("alpha", c_float),
-        ("offset", c_float),
-    )
-
-
-class Mlp(ctypes.Structure):
-    _fields_ = (
-        *_tensors("x", "w1", "w2", "counts", "probs", "b1", "b2", "bias_scale"),
-        ("activation", Activation),
-    )
-
-
-class MlpGradients(ctypes.Structure):
-    _fields_ = _tensors("x", "w1", "w2", "probs", "b1", "b2", "bias_scale")
+# The fields of the structs that are made of those. All are tensors but activation and accumulate.
+LINEAR = ("x", "w", "counts", "bias", "bias_scale")
+LINEAR_GRADIENTS = ("x", "w", "bias", "bias_scale")
+WEIGHT_GRADIENT = ("x", "dy", "counts", "dw", "accumulate")
+SCALED_ACTIVATION = ("x", "probs", "activation")
+SCALED_ACTIVATION_GRADIENTS = ("x", "probs")
+MLP = ("x", "w1", "w2", "counts", "probs", "b1", "b2", "bias_scale", "activation", "w1_up")
+MLP_GRADIENTS = ("x", "w1", "w2", "probs", "b1", "b2", "bias_scale", "w1_up", "z", "h")
 
 
 class DeviceReport(ctypes.Structure):
     _fields_ = (("name", c_char_p), ("kernels", c_char_p), ("reason", c_char_p))
 
 
-_STRUCTS: dict[bytes, type[ctypes.Structure]] = {
-    b"moefuse_tensor": Tensor,
-    b"moefuse_context": Context,
-    b"moefuse_linear": Linear,
-    b"moefuse_linear_gradients": LinearGradients,
-    b"moefuse_activation": Activation,
-    b"moefuse_mlp": Mlp,
-    b"moefuse_mlp_gradients": MlpGradients,
-    b"moefuse_device_report": DeviceReport,
-}
+def _size_of(fields: tuple[str, ...]) -> int:
+    others = {"activation": ACTIVATION, "accumulate": FLAG}
+    return sum(others.get(field, TENSORS[0]).size for field in fields)
 
-# The entries of the layers, which take only pointers: to these types.
-_ENTRIES: dict[str, tuple[type, ...]] = {
-    "moefuse_linear_workspace": (Linear, c_size_t),
-    "moefuse_linear_forward": (Linear, Tensor, Context),
-    "moefuse_linear_backward": (Linear, Tensor, LinearGradients, Context),
-    "moefuse_mlp_forward_workspace": (Mlp, c_size_t),
-    "moefuse_mlp_forward": (Mlp, Tensor, Tensor, Context),
-    "moefuse_mlp_backward_workspace": (Mlp, MlpGradients, c_size_t),
-    "moefuse_mlp_backward": (Mlp, Tensor, Tensor, MlpGradients, Context),
+
+_SIZES = {
+    "tensor": TENSORS[0].size,
+    "context": CONTEXT.size,
+    "linear": _size_of(LINEAR),
+    "linear_gradients": _size_of(LINEAR_GRADIENTS),
+    "weight_gradient": _size_of(WEIGHT_GRADIENT),
+    "scaled_activation": _size_of(SCALED_ACTIVATION),
+    "scaled_activation_gradients": _size_of(SCALED_ACTIVATION_GRADIENTS),
+    "mlp": _size_of(MLP),
+    "mlp_gradients": _size_of(MLP_GRADIENTS),
+    "device_report": ctypes.sizeof(DeviceReport),
 }
 
 # By moefuse_status.
@@ -99,6 +64,7 @@ _EXCEPTIONS: dict[int, type[Exception]] = {
 
 
 def _load() -> ctypes.CDLL:
+    """The entries of the layers take only pointers, which ctypes passes with no declaration."""
     path = files("moefuse") / "lib" / "libmoefuse.so"
     loaded = ctypes.CDLL(str(path))
 
@@ -106,11 +72,9 @@ def _load() -> ctypes.CDLL:
     loaded.moefuse_version.restype = c_char_p
     loaded.moefuse_struct_size.restype = c_size_t
     loaded.moefuse_describe_device.argtypes = (c_int32, POINTER(DeviceReport))
-    for entry, pointees in _ENTRIES.items():
-        getattr(loaded, entry).argtypes = [POINTER(pointee) for pointee in pointees]
-    for name, struct in _STRUCTS.items():
-        if loaded.moefuse_struct_size(name) != ctypes.sizeof(struct):
-            raise ImportError(f"{path} has another {name.decode()}: reinstall moefuse")
+    for name, size in _SIZES.items():
+        if loaded.moefuse_struct_size(f"moefuse_{name}".encode()) != size:
+            raise ImportError(f"{path} has another moefuse_{name}: reinstall moefuse")
     return loaded
 
 

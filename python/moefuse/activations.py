@@ -1,18 +1,30 @@
-"""Gated activations, as values.
+"""Activations, as values.
 
 `interleave` says where gate and up lie among the rows of `w1` and the entries of `b1`. With None
 the gate is the first half. With n they alternate in runs of n, gate first: 1 is the layout of
 gpt-oss, and 32 that of Transformer Engine's fused MLP. n is 1, or a multiple of 8 that divides F.
 """
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import ClassVar
 
 # The fields of a moefuse_activation.
 Settings = tuple[int, int, float, float, float]
 
 
+class Activation(ABC):
+    """One of the values below."""
+
+    inputs: ClassVar[int] = 2
+    """Columns of FC1's output for each column of FC2's input."""
+
+    @abstractmethod
+    def _settings(self) -> Settings: ...
+
+
 @dataclass(frozen=True)
-class SwiGLU:
+class SwiGLU(Activation):
     """gate * sigmoid(gate) * up."""
 
     interleave: int | None = None
@@ -22,7 +34,7 @@ class SwiGLU:
 
 
 @dataclass(frozen=True)
-class ClampedGeGLU:
+class ClampedGeGLU(Activation):
     """a * sigmoid(alpha * a) * (clamp(up, -limit, limit) + offset), where a = min(gate, limit).
 
     The defaults are those of gpt-oss. At the limit itself the gradient passes.
@@ -35,12 +47,30 @@ class ClampedGeGLU:
 
     def _settings(self) -> Settings:
         for name, value in (("limit", self.limit), ("alpha", self.alpha), ("offset", self.offset)):
+            # A tuple, as torch.compile cannot trace a union on PyTorch 2.10.
             if not isinstance(value, (int, float)):
                 raise TypeError(f"activation: expected {name} to be a number, got {value!r}")
         return 1, _run_length(self.interleave), self.limit, self.alpha, self.offset
 
 
-Activation = SwiGLU | ClampedGeGLU
+@dataclass(frozen=True)
+class GeGLU(Activation):
+    """gelu(gate) * up, with the tanh form of gelu."""
+
+    interleave: int | None = None
+
+    def _settings(self) -> Settings:
+        return 2, _run_length(self.interleave), 0.0, 0.0, 0.0
+
+
+@dataclass(frozen=True)
+class ReLU2(Activation):
+    """max(z, 0) ** 2. It has no gate, so `w1` is [E, F, H]."""
+
+    inputs: ClassVar[int] = 1
+
+    def _settings(self) -> Settings:
+        return 3, 0, 0.0, 0.0, 0.0
 
 
 def _run_length(interleave: int | None) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moefuse import _library
+from moefuse import _bridge, _library
 
 
 @dataclass(frozen=True)
@@ -18,17 +18,11 @@ class DeviceReport:
 def describe_device(device: torch.device | str) -> DeviceReport:
     """The kernels that every call on `device` runs. There is no fallback behind them."""
     device = torch.device(device)
-    if device.type == "cpu":
-        number = _library.CPU
-    elif device.type != "cuda":
+    if device.type not in ("cpu", "cuda"):
         return DeviceReport("", None, f"moefuse has no back end for {device.type} devices")
-    elif device.index is None and torch.cuda.is_available():
-        number = torch.cuda.current_device()
-    else:
-        number = device.index or 0
 
     report = _library.DeviceReport()
-    _library.check(_library.library.moefuse_describe_device(number, report))
+    _library.check(_library.library.moefuse_describe_device(_bridge.device_number(device), report))
     return DeviceReport(
         report.name.decode(), report.kernels.decode() or None, report.reason.decode()
     )

@@ -1,26 +1,34 @@
 """The layers, for rows already sorted by expert.
 
 Expert e owns the next counts[e] rows. Rows past sum(counts) are never read, and are zero in every
-result. This module does what only PyTorch knows of: leading dimensions, autocast and grad mode.
-The library checks everything else.
+result. This module checks what the library cannot see; the library checks everything else.
 """
 
-import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
+from torch.nn import ParameterList
 
-from moefuse import _operators
-from moefuse.activations import Activation, ClampedGeGLU, SwiGLU
+from moefuse import _autograd, _inputs
+from moefuse._inputs import Counts
+from moefuse.activations import Activation, SwiGLU
 
-Counts = Tensor | Sequence[int]
+ExpertWeights = Tensor | Sequence[Tensor] | ParameterList
+"""[E, out, in], or a list of E matrices at any addresses."""
+
+
+class GateUp(NamedTuple):
+    """A `w1` whose gate and up projections are separate, [E, F, H] each. They are read in place."""
+
+    gate: ExpertWeights
+    up: ExpertWeights
 
 
 def grouped_linear(
     x: Tensor,
-    w: Tensor,
+    w: ExpertWeights,
     counts: Counts,
     bias: Tensor | None = None,
     *,
@@ -30,7 +38,7 @@ def grouped_linear(
 
     Args:
         x: [..., in].
-        w: [E, out, in], with either of the last two dimensions contiguous.
+        w: [E, out, in] or a list of E matrices, with either of the last two dimensions contiguous.
         counts: [E], an int32 or int64 tensor on any device, or a list.
         bias: [E, out].
         bias_scale: one value per row, of any floating type. Absent means 1.
@@ -38,21 +46,22 @@ def grouped_linear(
     Returns:
         [..., out].
     """
-    _check_tensors({"x": x, "w": w}, {"bias": bias, "bias_scale": bias_scale})
-    y: Tensor = _operators.grouped_linear(
-        _autocast(_flatten(x)),
-        _autocast(w),
-        _counts_tensor(counts, x),
-        None if bias is None else _autocast(bias),
-        _per_row("bias_scale", bias_scale, x),
+    _inputs.check_x("x", x)
+    dtype = _inputs.autocast_dtype(_inputs.device_kind(x))
+    y: Tensor = _autograd.linear(
+        _inputs.cast(_inputs.flatten(x), dtype),
+        _inputs.counts_tensor("counts", counts, x),
+        _bias("bias", bias, x, dtype),
+        _inputs.per_row("bias_scale", bias_scale, x),
+        _weights("w", "[E, out, in]", w, x, dtype),
     )
-    return _unflatten(y, x)
+    return _inputs.unflatten(y, x)
 
 
 def grouped_mlp(
     x: Tensor,
-    w1: Tensor,
-    w2: Tensor,
+    w1: ExpertWeights | GateUp,
+    w2: ExpertWeights,
     counts: Counts,
     probs: Tensor | None = None,
     *,
@@ -65,11 +74,12 @@ def grouped_mlp(
 
     Args:
         x: [..., H].
-        w1: [E, 2F, H], with either of the last two dimensions contiguous.
-        w2: [E, H, F], likewise.
+        w1: [E, 2F, H] or a list of E matrices, with either of the last two dimensions contiguous;
+            or a GateUp. Without a gate it is [E, F, H].
+        w2: [E, H, F], or a list likewise.
         counts: [E], an int32 or int64 tensor on any device, or a list.
         probs: one value per row, of any floating type. Absent means 1.
-        b1: [E, 2F].
+        b1: [E, 2F], or [E, F] without a gate.
         b2: [E, H].
         bias_scale: like probs. Pass probs here too to weight the whole expert output by it.
         activation: f, and where gate and up lie in w1 and b1.
@@ -77,87 +87,62 @@ def grouped_mlp(
     Returns:
         [..., H].
     """
-    _check_tensors(
-        {"x": x, "w1": w1, "w2": w2}, {"probs": probs, "b1": b1, "b2": b2, "bias_scale": bias_scale}
-    )
-    # Tuples here and in activations.py: torch.compile cannot trace a union on PyTorch 2.10.
-    if not isinstance(activation, (SwiGLU, ClampedGeGLU)):
-        raise TypeError(f"activation: expected SwiGLU() or ClampedGeGLU(), got {activation!r}")
-    keep_z = torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in (x, w1, w2, probs, b1)
-    )
-    y, _ = _operators.grouped_mlp(
-        _autocast(_flatten(x)),
-        _autocast(w1),
-        _autocast(w2),
-        _counts_tensor(counts, x),
-        _per_row("probs", probs, x),
-        None if b1 is None else _autocast(b1),
-        None if b2 is None else _autocast(b2),
-        _per_row("bias_scale", bias_scale, x),
-        *activation._settings(),
-        keep_z,
-    )
-    return _unflatten(y, x)
-
-
-def _check_tensors(required: dict[str, Tensor], optional: dict[str, Tensor | None]) -> None:
-    """Refuses what would never reach the library: PyTorch dispatches on layouts and devices."""
-    x = required["x"]
-    given = {name: tensor for name, tensor in optional.items() if tensor is not None}
-    for name, tensor in {**required, **given}.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
-        if tensor.layout != torch.strided:
-            raise TypeError(f"{name}: expected a dense tensor, got {tensor.layout}")
-        if tensor.device != x.device:
-            raise ValueError(f"{name}: expected device {x.device}, as x, got {tensor.device}")
-        if forward_ad.unpack_dual(tensor).tangent is not None:  # an operator would drop it
-            raise NotImplementedError(f"{name}: moefuse has no forward-mode derivatives")
-    if not (x.is_cuda or x.is_cpu or x.is_meta):
-        raise ValueError(f"x: expected a CPU or CUDA tensor, got device {x.device}")
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    device = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64 and not tensor.is_meta
-    if eligible and torch.is_autocast_enabled(device):
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
-
-
-def _flatten(x: Tensor) -> Tensor:
-    if x.ndim == 0:
-        raise ValueError("x: expected shape [..., columns], got []")
-    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-
-
-def _unflatten(y: Tensor, x: Tensor) -> Tensor:
-    return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
-
-
-def _per_row(name: str, values: Tensor | None, x: Tensor) -> Tensor | None:
-    """Takes the leading shape of x or its flat form, either of them also as a column."""
-    if values is None:
-        return None
-    leading = tuple(x.shape[:-1])
-    rows = math.prod(leading)
-    if tuple(values.shape) not in (leading, (*leading, 1), (rows,), (rows, 1)):
-        raise ValueError(
-            f"{name}: expected shape {list(leading)}, one value per row of x, "
-            f"got {list(values.shape)}"
+    _inputs.check_x("x", x)
+    if not isinstance(activation, Activation):
+        raise TypeError(
+            f"activation: expected SwiGLU(), ClampedGeGLU(), GeGLU() or ReLU2(), got {activation!r}"
         )
-    return values if values.ndim == 1 else values.reshape(rows)
+    dtype = _inputs.autocast_dtype(_inputs.device_kind(x))
+    if isinstance(w1, GateUp):
+        first = _weights("w1.gate", "[E, F, H]", w1.gate, x, dtype)
+        up = _weights("w1.up", "[E, F, H]", w1.up, x, dtype)
+    else:
+        layout = "[E, 2F, H]" if activation.inputs == 2 else "[E, F, H]"
+        first, up = _weights("w1", layout, w1, x, dtype), []
+    second = _weights("w2", "[E, H, F]", w2, x, dtype)
+    probs, b1 = _inputs.per_row("probs", probs, x), _bias("b1", b1, x, dtype)
+    y, _ = _autograd.mlp(
+        _autograd.needs_z(x, probs, b1, *first, *up, *second),
+        _inputs.cast(_inputs.flatten(x), dtype),
+        _inputs.counts_tensor("counts", counts, x),
+        probs,
+        b1,
+        _bias("b2", b2, x, dtype),
+        _inputs.per_row("bias_scale", bias_scale, x),
+        first,
+        up,
+        second,
+        *activation._settings(),
+    )
+    return _inputs.unflatten(y, x)
 
 
-def _counts_tensor(counts: Counts, x: Tensor) -> Tensor:
-    if not isinstance(counts, Tensor):
-        try:
-            return torch.tensor(counts, device="cpu")
-        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
-            raise TypeError(
-                f"counts: expected a tensor or a list of ints, got {counts!r}"
-            ) from error
-    if counts.is_meta and not x.is_meta:
-        raise ValueError(f"counts: expected device cpu or {x.device}, got meta")
-    return counts if counts.is_cpu else counts.to(x.device)
+def _bias(name: str, bias: Tensor | None, x: Tensor, dtype: torch.dtype | None) -> Tensor | None:
+    if bias is None:
+        return None
+    _inputs.check_tensor(name, bias, x)
+    return _inputs.cast(bias, dtype)
+
+
+def _weights(
+    name: str, layout: str, weights: ExpertWeights, x: Tensor, dtype: torch.dtype | None
+) -> list[Tensor]:
+    if isinstance(weights, Tensor):
+        _inputs.check_tensor(name, weights, x)
+        if weights.ndim <= 2:  # or it would pass for a list of one matrix
+            raise ValueError(f"{name}: expected shape {layout}, got {list(weights.shape)}")
+        return [_inputs.cast(weights, dtype)]
+
+    if not isinstance(weights, (list, tuple, ParameterList)) or isinstance(weights, GateUp):
+        raise TypeError(
+            f"{name}: expected a tensor or a list of matrices, got {type(weights).__name__}"
+        )
+    if len(weights) == 0:
+        raise ValueError(f"{name}: expected a matrix for each expert, got an empty list")
+    matrices, device = list(weights), x.device
+    for index, matrix in enumerate(matrices):
+        is_dense = isinstance(matrix, Tensor) and matrix.layout == torch.strided
+        if not is_dense or matrix.device != device or matrix.ndim != 2:
+            _inputs.check_tensor(f"{name}[{index}]", matrix, x)
+            raise ValueError(f"{name}[{index}]: expected a matrix, got shape {list(matrix.shape)}")
+    return matrices if dtype is None else [_inputs.cast(matrix, dtype) for matrix in matrices]

@@ -16,8 +16,34 @@ Bias read_bias(const TensorReader& reader, const Argument& values, const moefuse
   return {reader.matrix(values, experts, columns), reader.row_scalars(scale_argument)};
 }
 
-GateLayout read_gate_layout(int interleave, int expert_size) {
+ClampedGeGlu read_clamp(const moefuse_activation& source) {
+  if (!(source.limit > 0.0F) || !std::isfinite(source.alpha) || !std::isfinite(source.offset)) {
+    fail(Fault::kValue, "activation: expected a positive limit and a finite alpha and offset, got ",
+         source.limit, ", ", source.alpha, " and ", source.offset);
+  }
+  return {source.limit, source.alpha, source.offset};
+}
+
+ActivationFunction read_function(const moefuse_activation& source) {
+  switch (source.kind) {
+    case MOEFUSE_SWIGLU:
+      return SwiGlu{};
+    case MOEFUSE_CLAMPED_GEGLU:
+      return read_clamp(source);
+    case MOEFUSE_GEGLU:
+      return GeGlu{};
+    case MOEFUSE_RELU2:
+      return Relu2{};
+    default:
+      fail(Fault::kValue, "activation: expected a moefuse_activation_kind, got ", source.kind);
+  }
+}
+
+GateLayout read_gate_layout(const ActivationFunction& function, int interleave, int expert_size) {
   if (interleave == 0) return {expert_size};
+  if (inputs_of(function) == 1) {
+    fail(Fault::kValue, "activation: expected no interleave without a gate, got ", interleave);
+  }
   const bool whole_vectors =
       interleave > 0 && interleave % kVectorElements == 0 && expert_size % interleave == 0;
   if (interleave != 1 && !whole_vectors) {
@@ -27,17 +53,23 @@ GateLayout read_gate_layout(int interleave, int expert_size) {
   return {interleave};
 }
 
-Activation read_activation(const moefuse_activation& source, int expert_size) {
-  const GateLayout layout = read_gate_layout(source.interleave, expert_size);
-  if (source.kind == MOEFUSE_SWIGLU) return {ActivationKind::kSwiGlu, layout, {}};
-  if (source.kind != MOEFUSE_CLAMPED_GEGLU) {
-    fail(Fault::kValue, "activation: expected a moefuse_activation_kind, got ", source.kind);
+Extent z_width(const ActivationFunction& function, Extent expert_size) {
+  return inputs_of(function) == 1 ? expert_size : Extent{"2F", 2 * expert_size.size};
+}
+
+// One tensor map then serves both, and their halves of z are consecutive.
+void require_gate_and_up(const moefuse_mlp& source, const Weights& w1, int inputs) {
+  if (inputs == 1) fail(Fault::kValue, "activation: expected a gate to go with w1_up, got none");
+  if (source.activation.interleave != 0) {
+    fail(Fault::kValue, "activation: expected no interleave, as gate and up are separate, got ",
+         source.activation.interleave);
   }
-  if (!(source.limit > 0.0F) || !std::isfinite(source.alpha) || !std::isfinite(source.offset)) {
-    fail(Fault::kValue, "activation: expected a positive limit and a finite alpha and offset, got ",
-         source.limit, ", ", source.alpha, " and ", source.offset);
+  const auto& [gate, up] = w1.parts;
+  if (gate.transposed != up.transposed || gate.stored.stride != up.stored.stride) {
+    fail(Fault::kValue, "w1_up: expected the last two strides of w1, ", source.w1.strides[1],
+         " and ", source.w1.strides[2], ", got ", source.w1_up.strides[1], " and ",
+         source.w1_up.strides[2]);
   }
-  return {ActivationKind::kClampedGeGlu, layout, {source.limit, source.alpha, source.offset}};
 }
 
 // A gradient, once it is known to go with its input.
@@ -57,7 +89,8 @@ LinearArguments::LinearArguments(const moefuse_linear& source)
   experts_.size = read_expert_count(w);
   in_.size = read_width(x, 1, "its width");
   out_.size = read_width(w, 1, "out");
-  layer_ = {reader_.matrix(x, reader_.rows(), in_), reader_.weights(w, experts_, out_, in_),
+  layer_ = {reader_.matrix(x, reader_.rows(), in_),
+            {{reader_.weights(w, experts_, out_, in_)}},
             read_bias(reader_, {"bias", source.bias}, source.bias_scale, experts_, out_)};
   batch_ = reader_.batch(source.counts, experts_);
 }
@@ -72,28 +105,76 @@ LinearGradients LinearArguments::gradients(const moefuse_linear_gradients& wante
   const Argument bias_scale =
       gradient_of({"bias_scale", source_.bias_scale}, "gradient of bias_scale", wanted.bias_scale);
   return {reader_.matrix({"gradient of x", wanted.x}, reader_.rows(), in_),
-          reader_.weights({"gradient of w", wanted.w}, experts_, out_, in_),
-          reader_.matrix(bias, experts_, out_), reader_.row_scalars(bias_scale)};
+          {reader_.weight_gradient({"gradient of w", wanted.w}, experts_, out_, in_)},
+          reader_.matrix(bias, experts_, out_),
+          reader_.row_scalars(bias_scale)};
+}
+
+WeightGradientArguments::WeightGradientArguments(const moefuse_weight_gradient& source) {
+  const TensorReader reader(source.x);
+  const Argument target{"dw", source.dw};
+  require_rank(target, 3, "[E, out, in]");
+  require_rank({"dy", source.dy}, 2, "[R, out]");
+  const Extent experts{"E", read_expert_count(target)};
+  const Extent in{"in", read_width({"x", source.x}, 1, "its width")};
+  const Extent out{"out", read_width({"dy", source.dy}, 1, "its width")};
+  x = reader.matrix({"x", source.x}, reader.rows(), in);
+  dy = reader.matrix({"dy", source.dy}, reader.rows(), out);
+  dw = reader.weight_gradient(target, experts, out, in, /*any_float=*/true);
+  dw.accumulate = source.accumulate != 0;
+  batch = reader.batch(source.counts, experts);
+}
+
+ActivationArguments::ActivationArguments(const moefuse_scaled_activation& source)
+    : source_(source), reader_(source.x) {
+  const Argument x{"x", source.x};
+  const ActivationFunction function = read_function(source.activation);
+  expert_size_.size = read_width(x, 1, "its width", inputs_of(function));
+  z_width_ = z_width(function, expert_size_);
+  x_ = reader_.matrix(x, reader_.rows(), z_width_);
+  activation_ = {function,
+                 read_gate_layout(function, source.activation.interleave, expert_size_.size),
+                 reader_.row_scalars({"probs", source.probs})};
+}
+
+Matrix ActivationArguments::output(const Argument& argument) const {
+  require_rank(argument, 2, "[R, F]");
+  return reader_.matrix(argument, reader_.rows(), expert_size_);
+}
+
+ActivationGradients ActivationArguments::gradients(
+    const moefuse_scaled_activation_gradients& wanted) const {
+  const Argument probs = gradient_of({"probs", source_.probs}, "gradient of probs", wanted.probs);
+  return {reader_.matrix({"gradient of x", wanted.x}, reader_.rows(), z_width_),
+          {},
+          reader_.row_scalars(probs)};
 }
 
 MlpArguments::MlpArguments(const moefuse_mlp& source) : source_(source), reader_(source.x) {
   const Argument x{"x", source.x};
   const Argument w1{"w1", source.w1};
+  const Argument w1_up{"w1_up", source.w1_up};
   const Argument w2{"w2", source.w2};
-  require_rank(w1, 3, "[E, 2F, H]");
+  const ActivationFunction function = read_function(source.activation);
+  const bool w1_holds_both = inputs_of(function) == 2 && !w1_up.present();
+  require_rank(w1, 3, w1_holds_both ? "[E, 2F, H]" : "[E, F, H]");
   require_rank(w2, 3, "[E, H, F]");
   experts_.size = read_expert_count(w1);
   hidden_.size = read_width(x, 1, "H");
   expert_size_.size = read_width(w2, 2, "F");
-  gated_size_.size = 2 * expert_size_.size;
+  z_width_ = z_width(function, expert_size_);
+  w1_rows_ = w1_holds_both ? z_width_ : expert_size_;
 
   // F comes from w2, so a fault in w2 is reported before w1 is measured against it.
-  layer_.w2 = reader_.weights(w2, experts_, hidden_, expert_size_);
+  layer_.w2 = {{reader_.weights(w2, experts_, hidden_, expert_size_)}};
   layer_.b2 = read_bias(reader_, {"b2", source.b2}, source.bias_scale, experts_, hidden_);
-  layer_.fc1 = {reader_.matrix(x, reader_.rows(), hidden_),
-                reader_.weights(w1, experts_, gated_size_, hidden_),
-                {reader_.matrix({"b1", source.b1}, experts_, gated_size_), {}}};
-  layer_.activation = {read_activation(source.activation, expert_size_.size),
+  layer_.fc1.x = reader_.matrix(x, reader_.rows(), hidden_);
+  layer_.fc1.w = {{reader_.weights(w1, experts_, w1_rows_, hidden_),
+                   reader_.weights(w1_up, experts_, w1_rows_, hidden_)}};
+  if (w1_up.present()) require_gate_and_up(source, layer_.fc1.w, inputs_of(function));
+  layer_.fc1.bias.values = reader_.matrix({"b1", source.b1}, experts_, z_width_);
+  layer_.activation = {function,
+                       read_gate_layout(function, source.activation.interleave, expert_size_.size),
                        reader_.row_scalars({"probs", source.probs})};
   batch_ = reader_.batch(source.counts, experts_);
 }
@@ -106,12 +187,13 @@ Matrix MlpArguments::output(const Argument& argument) const {
 Matrix MlpArguments::z(const moefuse_tensor* z, bool needed) const {
   const moefuse_tensor absent{};
   const Argument argument{"z", z != nullptr ? *z : absent};
-  if (needed) require_rank(argument, 2, "[R, 2F]");
-  return reader_.matrix(argument, reader_.rows(), gated_size_);
+  if (needed) require_rank(argument, 2, z_width_.size == expert_size_.size ? "[R, F]" : "[R, 2F]");
+  return reader_.matrix(argument, reader_.rows(), z_width_);
 }
 
 MlpGradients MlpArguments::gradients(const moefuse_mlp_gradients& wanted) const {
   const Argument probs = gradient_of({"probs", source_.probs}, "gradient of probs", wanted.probs);
+  const Argument w1_up = gradient_of({"w1_up", source_.w1_up}, "gradient of w1_up", wanted.w1_up);
   const Argument b1 = gradient_of({"b1", source_.b1}, "gradient of b1", wanted.b1);
   const Argument b2 = gradient_of({"b2", source_.b2}, "gradient of b2", wanted.b2);
   const Argument bias_scale =
@@ -119,13 +201,17 @@ MlpGradients MlpArguments::gradients(const moefuse_mlp_gradients& wanted) const 
 
   MlpGradients gradients;
   gradients.fc1.dx = reader_.matrix({"gradient of x", wanted.x}, reader_.rows(), hidden_);
-  gradients.fc1.dw = reader_.weights({"gradient of w1", wanted.w1}, experts_, gated_size_, hidden_);
-  gradients.fc1.dbias = reader_.matrix(b1, experts_, gated_size_);
+  gradients.fc1.dw[0] =
+      reader_.weight_gradient({"gradient of w1", wanted.w1}, experts_, w1_rows_, hidden_);
+  gradients.fc1.dw[1] = reader_.weight_gradient(w1_up, experts_, w1_rows_, hidden_);
+  gradients.fc1.dbias = reader_.matrix(b1, experts_, z_width_);
   gradients.dprobs = reader_.row_scalars(probs);
-  gradients.fc2.dw =
-      reader_.weights({"gradient of w2", wanted.w2}, experts_, hidden_, expert_size_);
+  gradients.fc2.dw[0] =
+      reader_.weight_gradient({"gradient of w2", wanted.w2}, experts_, hidden_, expert_size_);
   gradients.fc2.dbias = reader_.matrix(b2, experts_, hidden_);
   gradients.fc2.dbias_scale = reader_.row_scalars(bias_scale);
+  gradients.dz = reader_.matrix({"gradient of z", wanted.z}, reader_.rows(), z_width_);
+  gradients.h = reader_.matrix({"h", wanted.h}, reader_.rows(), expert_size_);
   return gradients;
 }
 

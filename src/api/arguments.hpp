@@ -30,6 +30,38 @@ class LinearArguments {
   Linear layer_;
 };
 
+struct WeightGradientArguments {
+  explicit WeightGradientArguments(const moefuse_weight_gradient& source);
+
+  Batch batch;
+  Matrix x;
+  Matrix dy;
+  WeightGradient dw;
+};
+
+class ActivationArguments {
+ public:
+  explicit ActivationArguments(const moefuse_scaled_activation& source);
+
+  [[nodiscard]] const Batch& batch() const { return reader_.batch_without_experts(); }
+  [[nodiscard]] const ScaledActivation& activation() const { return activation_; }
+  [[nodiscard]] const Matrix& x() const { return x_; }
+
+  // y or dy.
+  [[nodiscard]] Matrix output(const Argument& argument) const;
+  // dz and dprobs.
+  [[nodiscard]] ActivationGradients gradients(
+      const moefuse_scaled_activation_gradients& wanted) const;
+
+ private:
+  const moefuse_scaled_activation& source_;
+  TensorReader reader_;
+  Extent expert_size_{"F", 0};
+  Extent z_width_{};
+  ScaledActivation activation_;
+  Matrix x_;
+};
+
 class MlpArguments {
  public:
   explicit MlpArguments(const moefuse_mlp& source);
@@ -48,7 +80,8 @@ class MlpArguments {
   Extent experts_{"E", 0};
   Extent hidden_{"H", 0};
   Extent expert_size_{"F", 0};
-  Extent gated_size_{"2F", 0};
+  Extent z_width_{};
+  Extent w1_rows_{};
   Batch batch_;
   Mlp layer_{};
 };

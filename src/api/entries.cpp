@@ -126,6 +126,55 @@ moefuse_status moefuse_linear_backward(const moefuse_linear* layer, const moefus
   });
 }
 
+moefuse_status moefuse_weight_gradient_workspace(const moefuse_weight_gradient* layer,
+                                                 size_t* bytes) {
+  return guarded([&] {
+    const WeightGradientArguments arguments(required(layer, "layer"));
+    required(bytes, "bytes") = Pass(arguments.batch).arena().bytes_taken();
+  });
+}
+
+moefuse_status moefuse_weight_gradient_run(const moefuse_weight_gradient* layer,
+                                           const moefuse_context* context) {
+  return guarded([&] {
+    const WeightGradientArguments arguments(required(layer, "layer"));
+    Pass pass(arguments.batch, required(context, "context"));
+    pass.begin().sum_outer_products(arguments.dy, arguments.x, arguments.dw);
+  });
+}
+
+moefuse_status moefuse_scaled_activation_check(const moefuse_scaled_activation* layer) {
+  return guarded([&] {
+    const ActivationArguments arguments(required(layer, "layer"));
+    const Pass pass(arguments.batch());
+  });
+}
+
+moefuse_status moefuse_scaled_activation_forward(const moefuse_scaled_activation* layer,
+                                                 const moefuse_tensor* y,
+                                                 const moefuse_context* context) {
+  return guarded([&] {
+    const ActivationArguments arguments(required(layer, "layer"));
+    const Matrix output = arguments.output({"y", required(y, "y")});
+    Pass pass(arguments.batch(), required(context, "context"));
+    if (output) pass.begin().activate(arguments.activation(), arguments.x(), output);
+  });
+}
+
+moefuse_status moefuse_scaled_activation_backward(
+    const moefuse_scaled_activation* layer, const moefuse_tensor* dy,
+    const moefuse_scaled_activation_gradients* gradients, const moefuse_context* context) {
+  return guarded([&] {
+    const ActivationArguments arguments(required(layer, "layer"));
+    const Matrix upstream = arguments.output({"dy", required(dy, "dy")});
+    const ActivationGradients wanted = arguments.gradients(required(gradients, "gradients"));
+    Pass pass(arguments.batch(), required(context, "context"));
+    if (!wanted.dz && !wanted.dprobs) return;
+    pass.begin().activate_backward(arguments.activation(), arguments.x(), upstream, wanted.dz,
+                                   wanted.dprobs);
+  });
+}
+
 moefuse_status moefuse_mlp_forward_workspace(const moefuse_mlp* layer, size_t* bytes) {
   return guarded([&] {
     const MlpArguments arguments(required(layer, "layer"));
@@ -154,8 +203,7 @@ moefuse_status moefuse_mlp_backward_workspace(const moefuse_mlp* layer,
     const MlpArguments arguments(required(layer, "layer"));
     const MlpGradients wanted = arguments.gradients(required(gradients, "gradients"));
     Pass pass(arguments.batch());
-    take_backward_buffers(pass.arena(), arguments.batch(), pass.backend(), arguments.layer(),
-                          wanted);
+    take_backward_buffers(pass.arena(), pass.backend(), arguments.layer(), wanted);
     required(bytes, "bytes") = pass.arena().bytes_taken();
   });
 }
@@ -169,8 +217,8 @@ moefuse_status moefuse_mlp_backward(const moefuse_mlp* layer, const moefuse_tens
     const MlpGradients wanted = arguments.gradients(required(gradients, "gradients"));
     const Matrix kept = arguments.z(z, wanted.need_z());
     Pass pass(arguments.batch(), required(context, "context"));
-    const auto buffers = take_backward_buffers(pass.arena(), arguments.batch(), pass.backend(),
-                                               arguments.layer(), wanted);
+    const auto buffers =
+        take_backward_buffers(pass.arena(), pass.backend(), arguments.layer(), wanted);
     mlp_backward(pass.begin(), arguments.layer(), buffers, kept, upstream, wanted);
   });
 }
@@ -186,13 +234,19 @@ const char* moefuse_version() { return MOEFUSE_VERSION; }
 
 size_t moefuse_struct_size(const char* name) {
   const std::string_view wanted = name != nullptr ? name : "";
-  if (wanted == "moefuse_tensor") return sizeof(moefuse_tensor);
-  if (wanted == "moefuse_context") return sizeof(moefuse_context);
-  if (wanted == "moefuse_linear") return sizeof(moefuse_linear);
-  if (wanted == "moefuse_linear_gradients") return sizeof(moefuse_linear_gradients);
-  if (wanted == "moefuse_activation") return sizeof(moefuse_activation);
-  if (wanted == "moefuse_mlp") return sizeof(moefuse_mlp);
-  if (wanted == "moefuse_mlp_gradients") return sizeof(moefuse_mlp_gradients);
-  if (wanted == "moefuse_device_report") return sizeof(moefuse_device_report);
+#define MOEFUSE_SIZE_OF(type) \
+  if (wanted == #type) return sizeof(type)
+  MOEFUSE_SIZE_OF(moefuse_tensor);
+  MOEFUSE_SIZE_OF(moefuse_context);
+  MOEFUSE_SIZE_OF(moefuse_linear);
+  MOEFUSE_SIZE_OF(moefuse_linear_gradients);
+  MOEFUSE_SIZE_OF(moefuse_weight_gradient);
+  MOEFUSE_SIZE_OF(moefuse_activation);
+  MOEFUSE_SIZE_OF(moefuse_scaled_activation);
+  MOEFUSE_SIZE_OF(moefuse_scaled_activation_gradients);
+  MOEFUSE_SIZE_OF(moefuse_mlp);
+  MOEFUSE_SIZE_OF(moefuse_mlp_gradients);
+  MOEFUSE_SIZE_OF(moefuse_device_report);
+#undef MOEFUSE_SIZE_OF
   return 0;
 }

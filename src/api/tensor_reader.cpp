@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <initializer_list>
 #include <limits>
 #include <string>
+#include <vector>
 
 #include "core/error.hpp"
 
@@ -72,9 +74,7 @@ std::string shape_of(const moefuse_tensor& tensor) {
   return bracketed(tensor.shape, tensor.rank);
 }
 
-// Returns the data, or null if the tensor is empty.
-void* require_shape(const Argument& argument, std::initializer_list<Extent> extents,
-                    std::size_t alignment) {
+void require_shape(const Argument& argument, std::initializer_list<Extent> extents) {
   const moefuse_tensor& tensor = argument.tensor;
   const auto matches = [](Extent extent, std::int64_t size) { return extent.size == size; };
   if (tensor.rank != static_cast<std::int64_t>(extents.size()) ||
@@ -85,12 +85,25 @@ void* require_shape(const Argument& argument, std::initializer_list<Extent> exte
          bracketed(extents.begin(), extents.end(), [](Extent extent) { return extent.size; }),
          ", got ", shape_of(tensor));
   }
-  if (tensor.shape[0] == 0) return nullptr;  // only R can be 0, and it comes first
-  if (tensor.data == nullptr || reinterpret_cast<std::uintptr_t>(tensor.data) % alignment != 0) {
+}
+
+void* require_aligned(const Argument& argument, void* data, std::size_t alignment) {
+  if (data == nullptr || reinterpret_cast<std::uintptr_t>(data) % alignment != 0) {
     fail(Fault::kValue, argument.name, ": expected data aligned to ", alignment,
-         " bytes, got address ", tensor.data);
+         " bytes, got address ", data);
   }
-  return tensor.data;
+  return data;
+}
+
+// The data of a vector or matrix, or null if it is empty.
+void* read_data(const Argument& argument, std::initializer_list<Extent> extents,
+                std::size_t alignment) {
+  require_shape(argument, extents);
+  if (argument.tensor.experts != nullptr) {
+    fail(Fault::kValue, argument.name, ": expected null experts, as it is no weight, got an array");
+  }
+  if (argument.tensor.shape[0] == 0) return nullptr;  // only R can be 0, and it comes first
+  return require_aligned(argument, argument.tensor.data, alignment);
 }
 
 // The stride of a dimension that steps over at least `least` elements. If the dimension has one
@@ -111,6 +124,44 @@ std::int64_t outer_stride(const Argument& argument, int dimension, std::int64_t 
 // A BLAS takes a stride as an int, and TMA as 40 bits of bytes.
 constexpr std::int64_t kMaxRowStride = std::numeric_limits<int>::max();
 constexpr std::int64_t kMaxExpertStride = (std::int64_t{1} << 39) - 1;
+
+ExpertMatrices read_expert_matrices(const Argument& argument, Extent experts, Extent rows,
+                                    Extent columns) {
+  const moefuse_tensor& tensor = argument.tensor;
+  require_shape(argument, {experts, rows, columns});
+  const bool transposed = tensor.strides[2] != 1;
+  if (transposed && tensor.strides[1] != 1) {
+    fail(Fault::kValue, argument.name,
+         ": expected one of the last two dimensions contiguous, got strides ",
+         bracketed(tensor.strides, 3));
+  }
+  if (transposed) std::swap(rows, columns);
+  const auto stored_at = [&](void* data) -> Matrix {
+    return {require_aligned(argument, data, kVectorBytes), rows.size, columns.size,
+            outer_stride(argument, transposed ? 2 : 1, columns.size, kMaxRowStride)};
+  };
+
+  void* const* table = tensor.experts;
+  if (table == nullptr) {
+    return {stored_at(tensor.data), experts.size,
+            outer_stride(argument, 0, columns.size, kMaxExpertStride), transposed};
+  }
+  for (int expert = 0; expert < experts.size; ++expert) {
+    require_aligned(argument, table[expert], kVectorBytes);
+  }
+  void* lowest = *std::min_element(table, table + experts.size, std::less{});
+  return {stored_at(lowest), experts.size, 0, transposed, table};
+}
+
+// Experts may share a weight, but their tiles would race for a shared gradient.
+void require_distinct_addresses(const Argument& argument, const ExpertMatrices& matrices) {
+  std::vector<void*> sorted(matrices.table, matrices.table + matrices.experts);
+  std::sort(sorted.begin(), sorted.end(), std::less{});
+  if (const auto twice = std::adjacent_find(sorted.begin(), sorted.end()); twice != sorted.end()) {
+    fail(Fault::kValue, argument.name, ": expected a matrix for each expert, got address ", *twice,
+         " twice");
+  }
+}
 
 void check_host_counts(const Counts& counts, int rows) {
   std::int64_t sum = 0;
@@ -142,13 +193,15 @@ int read_expert_count(const Argument& weights) {
   return static_cast<int>(experts);
 }
 
-int read_width(const Argument& argument, int dimension, const char* name) {
-  const std::int64_t width = argument.tensor.shape[dimension];
-  if (width < kVectorElements || width > kMaxWidth || width % kVectorElements != 0) {
-    fail(Fault::kValue, argument.name, ": expected ", name, " to be a multiple of ",
-         kVectorElements, " from ", kVectorElements, " to ", kMaxWidth, ", got ", width);
+int read_width(const Argument& argument, int dimension, const char* name, int copies) {
+  const std::int64_t size = argument.tensor.shape[dimension];
+  const int step = copies * kVectorElements;
+  const int most = copies * kMaxWidth;
+  if (size < step || size > most || size % step != 0) {
+    fail(Fault::kValue, argument.name, ": expected ", name, " to be a multiple of ", step, " from ",
+         step, " to ", most, ", got ", size);
   }
-  return static_cast<int>(width);
+  return static_cast<int>(size / copies);
 }
 
 void require_input_of(const Argument& gradient, const Argument& input) {
@@ -186,7 +239,7 @@ Batch TensorReader::batch(const moefuse_tensor& counts, Extent experts) const {
   if (!on_host) require_device(argument);
 
   Batch batch = batch_;
-  const void* data = require_shape(argument, {experts}, size_of(dtype));
+  const void* data = read_data(argument, {experts}, size_of(dtype));
   batch.counts = {data, dtype, counts.strides[0], static_cast<int>(counts.shape[0]), on_host};
   if (on_host) check_host_counts(batch.counts, batch.rows);
   return batch;
@@ -196,7 +249,7 @@ Matrix TensorReader::matrix(const Argument& argument, Extent rows, Extent column
   if (!argument.present()) return {};
   require_device(argument);
   require_compute_type(argument);
-  void* data = require_shape(argument, {rows, columns}, kVectorBytes);
+  void* data = read_data(argument, {rows, columns}, kVectorBytes);
   if (data != nullptr && argument.tensor.strides[1] != 1) {
     fail(Fault::kValue, argument.name, ": expected contiguous rows, got strides ",
          bracketed(argument.tensor.strides, 2));
@@ -209,18 +262,19 @@ ExpertMatrices TensorReader::weights(const Argument& argument, Extent experts, E
   if (!argument.present()) return {};
   require_device(argument);
   require_compute_type(argument);
-  void* data = require_shape(argument, {experts, rows, columns}, kVectorBytes);
-  const bool transposed = argument.tensor.strides[2] != 1;
-  if (transposed && argument.tensor.strides[1] != 1) {
-    fail(Fault::kValue, argument.name,
-         ": expected one of the last two dimensions contiguous, got strides ",
-         bracketed(argument.tensor.strides, 3));
-  }
-  if (transposed) std::swap(rows, columns);
-  const Matrix stored{data, rows.size, columns.size,
-                      outer_stride(argument, transposed ? 2 : 1, columns.size, kMaxRowStride)};
-  return {stored, experts.size, outer_stride(argument, 0, columns.size, kMaxExpertStride),
-          transposed};
+  return read_expert_matrices(argument, experts, rows, columns);
+}
+
+WeightGradient TensorReader::weight_gradient(const Argument& argument, Extent experts, Extent rows,
+                                             Extent columns, bool any_float) const {
+  if (!argument.present()) return {};
+  require_device(argument);
+  if (!any_float) require_compute_type(argument);
+  const DType dtype = require_type(argument, {DType::kFloat32, DType::kBFloat16, DType::kFloat16},
+                                   "float32, bfloat16 or float16");
+  const ExpertMatrices matrices = read_expert_matrices(argument, experts, rows, columns);
+  if (matrices.table != nullptr) require_distinct_addresses(argument, matrices);
+  return {matrices, dtype};
 }
 
 RowScalars TensorReader::row_scalars(const Argument& argument) const {
@@ -229,7 +283,7 @@ RowScalars TensorReader::row_scalars(const Argument& argument) const {
   const DType dtype =
       require_type(argument, {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64},
                    "a floating type");
-  return {require_shape(argument, {rows()}, size_of(dtype)), dtype, argument.tensor.strides[0]};
+  return {read_data(argument, {rows()}, size_of(dtype)), dtype, argument.tensor.strides[0]};
 }
 
 void TensorReader::require_device(const Argument& argument) const {

@@ -24,7 +24,8 @@ void require_rank(const Argument& argument, int rank, const char* layout);
 
 // Sizes that a tensor defines for the others, checked against the limits.
 int read_expert_count(const Argument& weights);
-int read_width(const Argument& argument, int dimension, const char* name);
+// The dimension holds `copies` times the width.
+int read_width(const Argument& argument, int dimension, const char* name, int copies = 1);
 
 // Turns the tensors of one call into views, checking each against x. An absent tensor gives an
 // absent view.
@@ -34,17 +35,22 @@ class TensorReader {
 
   [[nodiscard]] Extent rows() const { return {"R", batch_.rows}; }
 
+  [[nodiscard]] const Batch& batch_without_experts() const { return batch_; }
   [[nodiscard]] Batch batch(const moefuse_tensor& counts, Extent experts) const;
   [[nodiscard]] Matrix matrix(const Argument& argument, Extent rows, Extent columns) const;
   [[nodiscard]] ExpertMatrices weights(const Argument& argument, Extent experts, Extent rows,
                                        Extent columns) const;
+  // In the compute type unless `any_float`.
+  [[nodiscard]] WeightGradient weight_gradient(const Argument& argument, Extent experts,
+                                               Extent rows, Extent columns,
+                                               bool any_float = false) const;
   [[nodiscard]] RowScalars row_scalars(const Argument& argument) const;
 
  private:
   void require_device(const Argument& argument) const;
   void require_compute_type(const Argument& argument) const;
 
-  Batch batch_;  // without its counts
+  Batch batch_;
 };
 
 // Refuses a gradient that is present without its input, or that differs from it in dtype.

@@ -38,28 +38,64 @@ struct Matrix {
   [[nodiscard]] MOEFUSE_HOST_DEVICE T* at(int row, int column = 0) const {
     return static_cast<T*>(data) + row * stride + column;
   }
+
+  [[nodiscard]] Matrix column_slice(int first, int count, DType dtype) const {
+    return {*this ? static_cast<std::byte*>(data) + first * size_of(dtype) : nullptr, rows, count,
+            stride};
+  }
 };
 
-// One matrix per expert. `stored` is the first expert's as it lies in memory; with `transposed`
-// set, the logical matrix is its transpose.
+// One matrix per expert, all with the shape and stride of `stored`. With `transposed` set, the
+// logical matrix is the transpose of what lies in memory.
 struct ExpertMatrices {
-  Matrix stored;
+  Matrix stored;  // the one at the lowest address
   int experts = 0;
   std::int64_t expert_stride = 0;
   bool transposed = false;
+  // If not null, each expert's address, in place of the stride. Layers pass the caller's array on
+  // the host; the GPU back end points this at its own copy.
+  void* const* table = nullptr;
 
-  explicit operator bool() const { return static_cast<bool>(stored); }
+  MOEFUSE_HOST_DEVICE explicit operator bool() const { return static_cast<bool>(stored); }
   [[nodiscard]] int rows() const { return transposed ? stored.columns : stored.rows; }
   [[nodiscard]] int columns() const { return transposed ? stored.rows : stored.columns; }
   [[nodiscard]] ExpertMatrices transpose() const {
-    return {stored, experts, expert_stride, !transposed};
+    return {stored, experts, expert_stride, !transposed, table};
   }
 
   template <class T>
   [[nodiscard]] MOEFUSE_HOST_DEVICE Matrix stored_by(int expert) const {
-    return {static_cast<T*>(stored.data) + expert * expert_stride, stored.rows, stored.columns,
-            stored.stride};
+    void* data =
+        table != nullptr ? table[expert] : static_cast<T*>(stored.data) + expert * expert_stride;
+    return {data, stored.rows, stored.columns, stored.stride};
   }
+};
+
+// A layer's weights. Where gate and up are tensors of their own there are two parts of one shape
+// and layout, the second below the first, or in the transpose beside it.
+struct Weights {
+  static constexpr int kMostParts = 2;
+
+  ExpertMatrices parts[kMostParts];
+  bool side_by_side = false;
+
+  [[nodiscard]] int part_count() const { return parts[1] ? 2 : 1; }
+  [[nodiscard]] int rows() const { return parts[0].rows() * (side_by_side ? 1 : part_count()); }
+  [[nodiscard]] int columns() const {
+    return parts[0].columns() * (side_by_side ? part_count() : 1);
+  }
+  [[nodiscard]] Weights transpose() const {
+    return {{parts[0].transpose(), parts[1].transpose()}, !side_by_side};
+  }
+};
+
+// Where the gradient of one part of the weights goes.
+struct WeightGradient {
+  ExpertMatrices matrices;
+  DType dtype = DType::kFloat32;  // float32 or a 16-bit type, whatever the compute type is
+  bool accumulate = false;
+
+  explicit operator bool() const { return static_cast<bool>(matrices); }
 };
 
 // One value per row, of any floating type: probs, bias_scale, or the gradient of either.
@@ -93,7 +129,8 @@ struct Counts {
 
 constexpr int kCpuDevice = -1;
 
-// What every step of one call shares. Rows past the sum of the counts are "spare".
+// What every step of one call shares. Rows past the sum of the counts are "spare". An activation on
+// its own has no experts, and then all rows are live.
 struct Batch {
   int device = kCpuDevice;
   DType dtype = DType::kFloat32;

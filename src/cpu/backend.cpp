@@ -19,23 +19,24 @@ constexpr int kMaxThreads = 64;  // as many callers at once as OpenBLAS is built
 // The fused steps run as a GEMM and a pass over its result, with the same roundings as on a GPU.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const Batch& batch, int threads) : batch_(batch), call_{batch.dtype, threads, {}} {}
+  CpuBackend(const Batch& batch, int threads) : Backend(batch), call_{batch.dtype, threads, {}} {}
 
   float* take_row_sum_parts(Arena& /*arena*/, int /*columns*/) const override { return nullptr; }
 
   void begin() override {
-    for (int expert = 0, row = 0; expert < batch_.counts.experts; ++expert) {
-      call_.experts.push_back({row, static_cast<int>(batch_.counts[expert])});
+    if (batch().counts.experts == 0) call_.experts = {{0, batch().rows}};
+    for (int expert = 0, row = 0; expert < batch().counts.experts; ++expert) {
+      call_.experts.push_back({row, static_cast<int>(batch().counts[expert])});
       row = call_.live_rows();
     }
   }
 
-  void linear(const Matrix& x, const ExpertMatrices& w, const Bias& bias,
-              const Matrix& y) override {
+  void linear(const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y) override {
     cpu::linear(call_, x, w, bias, y);
+    clear_spare_rows(y);
   }
 
-  void linear_activation(const Matrix& x, const ExpertMatrices& w, const Bias& bias,
+  void linear_activation(const Matrix& x, const Weights& w, const Bias& bias,
                          const ScaledActivation& activation, const Matrix& z,
                          const Matrix& h) override {
     const Matrix product = z ? z : temporary(w.rows());
@@ -43,21 +44,25 @@ class CpuBackend final : public Backend {
     activate(activation, product, h);
   }
 
-  void linear_activation_backward(const Matrix& dy, const ExpertMatrices& w,
+  void linear_activation_backward(const Matrix& dy, const Weights& w,
                                   const ScaledActivation& activation, const Matrix& z,
                                   const ActivationGradients& gradients) override {
     const Matrix dh = gradients.h ? gradients.h : temporary(w.rows());
     linear(dy, w, {}, dh);
-    activate_backward(call_, activation, z, dh, gradients);
+    cpu::activate_backward(call_, activation, z, dh, gradients);
   }
 
   void activate(const ScaledActivation& activation, const Matrix& z, const Matrix& h) override {
     cpu::activate(call_, activation, z, h);
   }
 
-  void sum_outer_products(const Matrix& left, const Matrix& right,
-                          const ExpertMatrices& out) override {
-    cpu::sum_outer_products(call_, left, right, out);
+  void activate_backward(const ScaledActivation& activation, const Matrix& z, const Matrix& dh,
+                         const Matrix& dz, const RowScalars& dprobs) override {
+    cpu::activate_backward(call_, activation, z, dh, {dz, {}, dprobs});
+  }
+
+  void sum_outer_products(const Matrix& dy, const Matrix& x, const WeightGradient& dw) override {
+    cpu::sum_outer_products(call_, dy, x, dw);
   }
 
   void sum_rows(const Matrix& dy, const RowScalars& scale, const Matrix& out) override {
@@ -68,14 +73,15 @@ class CpuBackend final : public Backend {
     cpu::dot_rows(call_, dy, bias, out);
   }
 
+  void clear_spare_rows(const Matrix& matrix) override { cpu::clear_spare_rows(call_, matrix); }
+
  private:
   // Stands in for a product that the caller does not keep. Valid until the next one.
   Matrix temporary(int columns) {
-    temporary_.reset(new std::byte[size_of(batch_.dtype) * batch_.rows * columns]);
-    return {temporary_.get(), batch_.rows, columns, columns};
+    temporary_.reset(new std::byte[size_of(batch().dtype) * batch().rows * columns]);
+    return {temporary_.get(), batch().rows, columns, columns};
   }
 
-  Batch batch_;
   Call call_;
   std::unique_ptr<std::byte[]> temporary_;
 };

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "core/views.hpp"
-#include "numerics/floats.hpp"
 
 namespace moefuse::cpu {
 
@@ -55,14 +54,6 @@ struct Call {
   void in_parallel(std::size_t tasks, Body body) const {
 #pragma omp parallel for num_threads(threads) schedule(dynamic) if (tasks > 1)
     for (std::size_t task = 0; task < tasks; ++task) body(task, omp_get_thread_num());
-  }
-
-  // Calls `visit` with a value of the compute type.
-  template <class Visitor>
-  void visit_element(Visitor visit) const {
-    if (dtype == DType::kBFloat16) return visit(BFloat16{});
-    if (dtype == DType::kFloat16) return visit(Float16{});
-    return visit(float{});
   }
 };
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "numerics/floats.hpp"
+
 // The loops are compiled twice, and the loader picks. Both give the same bits.
 #if defined(__x86_64__) && !defined(__clang__)
 #define MOEFUSE_ALSO_FOR_AVX2 [[gnu::target_clones("avx2", "default"), gnu::flatten]]
@@ -12,8 +14,8 @@
 namespace moefuse::cpu {
 
 MOEFUSE_ALSO_FOR_AVX2
-void widen(const Call& call, const Matrix& source, int row, Range columns, float* target) {
-  call.visit_element([&](auto element) {
+void widen(DType dtype, const Matrix& source, int row, Range columns, float* target) {
+  visit_float(dtype, [&](auto element) {
     using T = decltype(element);
     const T* first = source.at<T>(row, columns.begin);
     std::transform(first, first + columns.size, target,
@@ -22,8 +24,8 @@ void widen(const Call& call, const Matrix& source, int row, Range columns, float
 }
 
 MOEFUSE_ALSO_FOR_AVX2
-void narrow(const Call& call, const float* source, const Matrix& target, int row, Range columns) {
-  call.visit_element([&](auto element) {
+void narrow(DType dtype, const float* source, const Matrix& target, int row, Range columns) {
+  visit_float(dtype, [&](auto element) {
     using T = decltype(element);
     std::transform(source, source + columns.size, target.at<T>(row, columns.begin),
                    [](float value) { return T(value); });

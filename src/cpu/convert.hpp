@@ -1,4 +1,4 @@
-// Between part of a matrix's row, in the compute type, and FP32.
+// Between part of a matrix's row, of the given type, and FP32.
 #pragma once
 
 #include "core/views.hpp"
@@ -6,7 +6,7 @@
 
 namespace moefuse::cpu {
 
-void widen(const Call& call, const Matrix& source, int row, Range columns, float* target);
-void narrow(const Call& call, const float* source, const Matrix& target, int row, Range columns);
+void widen(DType dtype, const Matrix& source, int row, Range columns, float* target);
+void narrow(DType dtype, const float* source, const Matrix& target, int row, Range columns);
 
 }  // namespace moefuse::cpu

@@ -6,10 +6,10 @@
 
 namespace moefuse::cpu {
 
-void linear(const Call& call, const Matrix& x, const ExpertMatrices& w, const Bias& bias,
-            const Matrix& y);
+// Leaves spare rows alone.
+void linear(const Call& call, const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y);
 
-void sum_outer_products(const Call& call, const Matrix& left, const Matrix& right,
-                        const ExpertMatrices& out);
+void sum_outer_products(const Call& call, const Matrix& dy, const Matrix& x,
+                        const WeightGradient& dw);
 
 }  // namespace moefuse::cpu

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <variant>
 #include <vector>
 
 #include "cpu/convert.hpp"
@@ -24,7 +25,7 @@ void for_each_row(const Call& call, Body body) {
 
 // One row of z and of h in FP32, or of their gradients.
 struct WideRow {
-  explicit WideRow(const Matrix& like_z) : z(like_z.columns), h(like_z.columns / 2) {}
+  WideRow(int z_columns, int inputs) : z(z_columns), h(z_columns / inputs) {}
 
   std::vector<float> z;
   std::vector<float> h;
@@ -32,6 +33,11 @@ struct WideRow {
   // Calls body(gate, up, h) on references to each activation's three values.
   template <class Body>
   void for_each_activation(GateLayout layout, Body body) {
+    if (z.size() == h.size()) {
+      float no_up = 0.0F;
+      for (std::size_t i = 0; i < h.size(); ++i) body(z[i], no_up, h[i]);
+      return;
+    }
     for (int first = 0; first < static_cast<int>(h.size()); first += layout.run) {
       const int gate = layout.gate_column(first);
       for (int i = 0; i < layout.run; ++i) {
@@ -47,14 +53,15 @@ Range whole_row(const Matrix& matrix) { return {0, matrix.columns}; }
 template <class Body>
 void for_each_row_of_z(const Call& call, const ScaledActivation& activation, const Matrix& z,
                        Body body) {
-  std::vector<WideRow> wide_rows(call.threads, WideRow(z));
-  visit_glu(activation.function, [&](auto function) {
+  std::vector<WideRow> wide_rows(call.threads, WideRow(z.columns, inputs_of(activation.function)));
+  const auto walk = [&](auto function) {
     for_each_row(call, [&](int /*expert*/, int row, int thread) {
       WideRow& wide = wide_rows[thread];
-      widen(call, z, row, whole_row(z), wide.z.data());
+      widen(call.dtype, z, row, whole_row(z), wide.z.data());
       body(function, row, load_scale(activation.probs, row), wide);
     });
-  });
+  };
+  std::visit(walk, activation.function);
 }
 
 void clear_spare_rows(const Call& call, const RowScalars& scalars, int rows) {
@@ -66,30 +73,30 @@ void clear_spare_rows(const Call& call, const RowScalars& scalars, int rows) {
 void activate(const Call& call, const ScaledActivation& activation, const Matrix& z,
               const Matrix& h) {
   for_each_row_of_z(call, activation, z, [&](auto function, int row, float scale, WideRow& wide) {
-    wide.for_each_activation(activation.function.layout, [&](float gate, float up, float& value) {
+    wide.for_each_activation(activation.layout, [&](float gate, float up, float& value) {
       value = scale * function(gate, up).value;
     });
-    narrow(call, wide.h.data(), h, row, whole_row(h));
+    narrow(call.dtype, wide.h.data(), h, row, whole_row(h));
   });
 }
 
 void activate_backward(const Call& call, const ScaledActivation& activation, const Matrix& z,
                        const Matrix& dh, const ActivationGradients& out) {
   for_each_row_of_z(call, activation, z, [&](auto function, int row, float scale, WideRow& wide) {
-    widen(call, dh, row, whole_row(dh), wide.h.data());
+    widen(call.dtype, dh, row, whole_row(dh), wide.h.data());
 
     // In place, z becomes dz and dh becomes h.
     float dprob = 0.0F;
-    wide.for_each_activation(activation.function.layout, [&](float& gate, float& up, float& h) {
-      const GluPoint point = function(gate, up);
+    wide.for_each_activation(activation.layout, [&](float& gate, float& up, float& h) {
+      const Point point = function(gate, up);
       dprob += h * point.value;
       gate = scale * h * point.by_gate;
       up = scale * h * point.by_up;
       h = scale * point.value;
     });
 
-    if (out.dz) narrow(call, wide.z.data(), out.dz, row, whole_row(z));
-    if (out.h) narrow(call, wide.h.data(), out.h, row, whole_row(dh));
+    if (out.dz) narrow(call.dtype, wide.z.data(), out.dz, row, whole_row(z));
+    if (out.h) narrow(call.dtype, wide.h.data(), out.h, row, whole_row(dh));
     if (out.dprobs) store_scalar(out.dprobs, row, dprob);
   });
   if (out.dprobs) clear_spare_rows(call, out.dprobs, z.rows);
@@ -98,7 +105,7 @@ void activate_backward(const Call& call, const ScaledActivation& activation, con
 void sum_rows(const Call& call, const Matrix& dy, const RowScalars& scale, const Matrix& out) {
   constexpr int kTaskColumns = 512;
   const std::vector<Range> blocks = split({0, out.columns}, kTaskColumns);
-  call.visit_element([&](auto element) {
+  visit_float(call.dtype, [&](auto element) {
     using T = decltype(element);
     call.in_parallel(out.rows * blocks.size(), [&](std::size_t task, int /*thread*/) {
       const auto expert = static_cast<int>(task / blocks.size());
@@ -116,7 +123,7 @@ void sum_rows(const Call& call, const Matrix& dy, const RowScalars& scale, const
 }
 
 void dot_rows(const Call& call, const Matrix& dy, const Matrix& bias, const RowScalars& out) {
-  call.visit_element([&](auto element) {
+  visit_float(call.dtype, [&](auto element) {
     using T = decltype(element);
     for_each_row(call, [&](int expert, int row, int /*thread*/) {
       const T* left = dy.at<T>(row);
@@ -129,6 +136,15 @@ void dot_rows(const Call& call, const Matrix& dy, const Matrix& bias, const RowS
     });
   });
   clear_spare_rows(call, out, dy.rows);
+}
+
+void clear_spare_rows(const Call& call, const Matrix& matrix) {
+  visit_float(call.dtype, [&](auto element) {
+    using T = decltype(element);
+    for (int row = call.live_rows(); row < matrix.rows; ++row) {
+      std::fill_n(matrix.at<T>(row), matrix.columns, T{});
+    }
+  });
 }
 
 }  // namespace moefuse::cpu

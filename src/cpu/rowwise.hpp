@@ -18,4 +18,6 @@ void sum_rows(const Call& call, const Matrix& dy, const RowScalars& scale, const
 
 void dot_rows(const Call& call, const Matrix& dy, const Matrix& bias, const RowScalars& out);
 
+void clear_spare_rows(const Call& call, const Matrix& matrix);
+
 }  // namespace moefuse::cpu

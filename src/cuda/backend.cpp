@@ -7,6 +7,7 @@
 
 #include "core/error.hpp"
 #include "core/integers.hpp"
+#include "cuda/address_table.hpp"
 #include "cuda/call.hpp"
 #include "cuda/kernel_choice.hpp"
 #include "cuda/plan.hpp"
@@ -20,37 +21,38 @@ namespace {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const Batch& batch, Arena& arena, cudaStream_t stream)
-      : batch_(batch),
-        call_{{batch.device, stream},
-              batch.dtype,
-              {arena.take<ExpertStart>(batch.counts.experts + 1),
-               arena.take<int>(batch.counts.experts), batch.counts.experts}},
-        work_counters_(arena.take<int>(kWorkCounters)) {}
+      : Backend(batch), call_{{batch.device, stream}, batch.dtype, {}} {
+    const int experts = batch.counts.experts;
+    if (experts == 0) return;
+    call_.plan = {arena.take<ExpertStart>(experts + 1), arena.take<int>(experts), experts};
+    work_counters_ = arena.take<int>(kWorkCounters);
+    for (void**& table : tables_) table = arena.take<void*>(experts);
+  }
 
   float* take_row_sum_parts(Arena& arena, int columns) const override {
-    return arena.take<float>(static_cast<std::size_t>(slabs(columns)) * batch_.rows);
+    return arena.take<float>(static_cast<std::size_t>(slabs(columns)) * batch().rows);
   }
 
   void begin() override {
-    scope_.emplace(batch_.device);
-    make_plan(call_.queue, batch_, call_.plan, work_counters_);
+    scope_.emplace(batch().device);
+    if (call_.plan.experts > 0) make_plan(call_.queue, batch(), call_.plan, work_counters_);
   }
 
-  void linear(const Matrix& x, const ExpertMatrices& w, const Bias& bias,
-              const Matrix& y) override {
-    sm90::linear(call_, next_counter(), x, w, bias, y);
+  void linear(const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y) override {
+    sm90::linear(call_, next_counter(), x, on_device(w), bias, y);
   }
 
-  void linear_activation(const Matrix& x, const ExpertMatrices& w, const Bias& bias,
+  void linear_activation(const Matrix& x, const Weights& w, const Bias& bias,
                          const ScaledActivation& activation, const Matrix& z,
                          const Matrix& h) override {
-    sm90::linear_activation(call_, next_counter(), x, w, bias, activation, z, h);
+    sm90::linear_activation(call_, next_counter(), x, on_device(w), bias, activation, z, h);
   }
 
-  void linear_activation_backward(const Matrix& dy, const ExpertMatrices& w,
+  void linear_activation_backward(const Matrix& dy, const Weights& w,
                                   const ScaledActivation& activation, const Matrix& z,
                                   const ActivationGradients& gradients) override {
-    sm90::linear_activation_backward(call_, next_counter(), dy, w, activation, z, gradients);
+    sm90::linear_activation_backward(call_, next_counter(), dy, on_device(w), activation, z,
+                                     gradients);
     if (gradients.dprobs) {
       add_parts(call_, gradients.dprobs_parts, slabs(w.rows()), dy.rows, gradients.dprobs);
     }
@@ -60,9 +62,13 @@ class CudaBackend final : public Backend {
     cuda::activate(call_, activation, z, h);
   }
 
-  void sum_outer_products(const Matrix& left, const Matrix& right,
-                          const ExpertMatrices& out) override {
-    sm90::sum_outer_products(call_, next_counter(), left, right, out);
+  void activate_backward(const ScaledActivation& activation, const Matrix& z, const Matrix& dh,
+                         const Matrix& dz, const RowScalars& dprobs) override {
+    cuda::activate_backward(call_, activation, z, dh, dz, dprobs);
+  }
+
+  void sum_outer_products(const Matrix& dy, const Matrix& x, const WeightGradient& dw) override {
+    sm90::sum_outer_products(call_, next_counter(), dy, x, on_device(dw));
   }
 
   void sum_rows(const Matrix& dy, const RowScalars& scale, const Matrix& out) override {
@@ -73,17 +79,32 @@ class CudaBackend final : public Backend {
     cuda::dot_rows(call_, dy, bias, out);
   }
 
+  void clear_spare_rows(const Matrix& matrix) override { cuda::clear_spare_rows(call_, matrix); }
+
  private:
   static int slabs(int columns) { return ceil_div(columns, kSlabColumns); }
+
+  // The steps of a call run one after the other, so each may reuse the tables.
+  Weights on_device(Weights weights) {
+    for (int part = 0; part < weights.part_count(); ++part) {
+      weights.parts[part] = with_table_on_device(call_.queue, weights.parts[part], tables_[part]);
+    }
+    return weights;
+  }
+
+  WeightGradient on_device(WeightGradient gradient) {
+    gradient.matrices = with_table_on_device(call_.queue, gradient.matrices, tables_[0]);
+    return gradient;
+  }
 
   int* next_counter() {
     if (counters_used_ == kWorkCounters) throw std::logic_error("more GEMMs than work counters");
     return work_counters_ + counters_used_++;
   }
 
-  Batch batch_;
   Call call_;
-  int* work_counters_;
+  void** tables_[Weights::kMostParts] = {};
+  int* work_counters_ = nullptr;
   int counters_used_ = 0;
   std::optional<DeviceScope> scope_;
 };

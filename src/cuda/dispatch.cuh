@@ -1,8 +1,11 @@
 // From run-time values to the types that kernels are instantiated on.
 #pragma once
 
+#include <variant>
+
 #include "core/views.hpp"
-#include "cuda/glu.cuh"
+#include "cuda/vector_activation.cuh"
+#include "layers/backend.hpp"
 #include "numerics/activations.hpp"
 #include "numerics/floats.hpp"
 
@@ -14,19 +17,21 @@ void visit_element(DType dtype, Visitor visit) {
   dtype == DType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
 }
 
-// Calls `visit` with the activation's VectorGlu.
+// Calls `visit` with the activation's VectorActivation.
 template <class Visitor>
-void visit_vector_glu(DType dtype, const Activation& activation, Visitor visit) {
-  visit_element(dtype, [&](auto element) {
-    using T = decltype(element);
-    visit_glu(activation, [&](auto function) {
-      if (activation.layout.run == 1) {
-        visit(VectorGlu<T, decltype(function), true>(function, activation.layout));
-      } else {
-        visit(VectorGlu<T, decltype(function), false>(function, activation.layout));
+void visit_activation(DType dtype, const ScaledActivation& activation, Visitor visit) {
+  const GateLayout layout = activation.layout;
+  const auto visit_function = [&](auto function) {
+    visit_element(dtype, [&](auto element) {
+      using T = decltype(element);
+      using Function = decltype(function);
+      if constexpr (Function::kInputs == 2) {
+        if (layout.run == 1) return visit(VectorActivation<T, Function, true>(function, layout));
       }
+      visit(VectorActivation<T, Function, false>(function, layout));
     });
-  });
+  };
+  std::visit(visit_function, activation.function);
 }
 
 }  // namespace moefuse::cuda

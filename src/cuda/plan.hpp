@@ -6,8 +6,9 @@
 
 namespace moefuse::cuda {
 
-// One counter for each GEMM of a call. The backward pass of an MLP has the most.
-constexpr int kWorkCounters = 4;
+// One counter for each GEMM of a call. The most are in the backward pass of an MLP with gate and up
+// apart.
+constexpr int kWorkCounters = 5;
 
 // Fills `plan` from the batch's counts and zeroes the work counters, in one launch. Counts on the
 // GPU are checked there: bad ones end in a device assertion before any other kernel reads the plan.

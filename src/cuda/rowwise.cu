@@ -4,8 +4,8 @@
 
 #include "core/integers.hpp"
 #include "cuda/dispatch.cuh"
-#include "cuda/glu.cuh"
 #include "cuda/vector.cuh"
+#include "cuda/vector_activation.cuh"
 #include "numerics/row_scalars.hpp"
 
 namespace moefuse::cuda {
@@ -21,15 +21,51 @@ __device__ int row_of_warp() {
   return static_cast<int>(blockIdx.x * kWarps + threadIdx.x / kWarpSize);
 }
 
-template <class Glu>
-__global__ void activate_kernel(Plan plan, Glu glu, RowScalars probs, Matrix z, Matrix h) {
+template <class Activation>
+__device__ __forceinline__ Vector* pair_at(const Activation& activation, const Matrix& z, int row,
+                                           int column) {
+  return vector_at(z, row, activation.vector_layout().gate_column(column));
+}
+
+template <class Activation>
+__device__ __forceinline__ VectorPair load_z(const Activation& activation, const Matrix& z, int row,
+                                             int column) {
+  const Vector* first = pair_at(activation, z, row, column);
+  return activation.load_pair([first](int ahead) { return first[ahead]; });
+}
+
+template <class Activation>
+__global__ void activate_kernel(Plan plan, Activation activation, RowScalars probs, Matrix z,
+                                Matrix h) {
   const int row = row_of_warp();
-  if (row >= plan.live_rows()) return;
+  if (row >= (plan.experts > 0 ? plan.live_rows() : z.rows)) return;
   const float scale = load_scale(probs, row);
   for (int column = lane_index() * kVectorElements; column < h.columns; column += kWarpColumns) {
-    const Vector* pair = vector_at(z, row, glu.vector_layout().gate_column(column));
-    *vector_at(h, row, column) = glu.forward({pair[0], pair[glu.vectors_to_second()]}, scale);
+    *vector_at(h, row, column) = activation.forward(load_z(activation, z, row, column), scale);
   }
+}
+
+template <class Activation>
+__global__ void activate_backward_kernel(Activation activation, RowScalars probs, Matrix z,
+                                         Matrix dh, Matrix dz, RowScalars dprobs) {
+  const int row = row_of_warp();
+  if (row >= z.rows) return;
+  const float scale = load_scale(probs, row);
+  float dprob = 0.0F;
+  for (int column = lane_index() * kVectorElements; column < dh.columns; column += kWarpColumns) {
+    const auto result =
+        activation.backward(load_z(activation, z, row, column), scale, *vector_at(dh, row, column));
+    dprob += result.dscale;
+    if (!dz) continue;
+    Vector* first = pair_at(activation, dz, row, column);
+    activation.store_pair(result.dz, [first](Vector v, int ahead) { first[ahead] = v; });
+  }
+  dprob = sum_over_lanes<kWarpSize>(dprob);
+  if (dprobs && lane_index() == 0) store_scalar(dprobs, row, dprob);
+}
+
+__global__ void clear_spare_rows_kernel(Plan plan, Matrix matrix) {
+  clear_rows(matrix, plan.live_rows(), row_of_warp(), static_cast<int>(gridDim.x) * kWarps);
 }
 
 template <class T>
@@ -101,10 +137,24 @@ __global__ void add_parts_kernel(Plan plan, const float* parts, int part_count, 
 
 void activate(const Call& call, const ScaledActivation& activation, const Matrix& z,
               const Matrix& h) {
-  visit_vector_glu(call.dtype, activation.function, [&](auto glu) {
-    launch(activate_kernel<decltype(glu)>, warp_per_row(z.rows), call.queue, call.plan, glu,
-           activation.probs, z, h);
+  visit_activation(call.dtype, activation, [&](auto function) {
+    launch(activate_kernel<decltype(function)>, warp_per_row(z.rows), call.queue, call.plan,
+           function, activation.probs, z, h);
   });
+}
+
+void activate_backward(const Call& call, const ScaledActivation& activation, const Matrix& z,
+                       const Matrix& dh, const Matrix& dz, const RowScalars& dprobs) {
+  visit_activation(call.dtype, activation, [&](auto function) {
+    launch(activate_backward_kernel<decltype(function)>, warp_per_row(z.rows), call.queue, function,
+           activation.probs, z, dh, dz, dprobs);
+  });
+}
+
+void clear_spare_rows(const Call& call, const Matrix& matrix) {
+  constexpr int kMostWarps = 4096;  // fills a GPU, and costs little when no row is spare
+  launch(clear_spare_rows_kernel, warp_per_row(smaller(matrix.rows, kMostWarps)), call.queue,
+         call.plan, matrix);
 }
 
 void sum_rows(const Call& call, const Matrix& dy, const RowScalars& scale, const Matrix& out) {

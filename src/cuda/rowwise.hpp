@@ -10,6 +10,11 @@ namespace moefuse::cuda {
 void activate(const Call& call, const ScaledActivation& activation, const Matrix& z,
               const Matrix& h);
 
+void activate_backward(const Call& call, const ScaledActivation& activation, const Matrix& z,
+                       const Matrix& dh, const Matrix& dz, const RowScalars& dprobs);
+
+void clear_spare_rows(const Call& call, const Matrix& matrix);
+
 void sum_rows(const Call& call, const Matrix& dy, const RowScalars& scale, const Matrix& out);
 
 void dot_rows(const Call& call, const Matrix& dy, const Matrix& bias, const RowScalars& out);

@@ -130,6 +130,7 @@ struct WeightSchedule {
   Plan plan;
   int column_tiles;
   int lines;
+  bool skips_empty_experts = false;
 
   [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work) const {
     const TileStack stack = TileStack::covering(lines);
@@ -139,6 +140,7 @@ struct WeightSchedule {
     const int expert = plan.longest_first[work / items];
     const int first_row = plan.first_row(expert);
     const int count = plan.count(expert);
+    if (count == 0 && skips_empty_experts) return TilePair::none();  // so are all that follow
     const PairPlace place = PairPlace::of(work % items, stack, column_tiles);
     const auto tile = [&](int rank) -> Tile {
       const int origin = place.first_line(rank);

@@ -1,6 +1,6 @@
-// The meeting point of mainloops and epilogues: 16 lines by 128 columns of a finished product,
-// rounded to the compute type, in shared memory. It turns the tensor cores' fragments into whole
-// vectors of a row, so an epilogue knows nothing of the instruction that made them.
+// The meeting point of mainloops and epilogues: 16 lines of one slab of a finished product, in
+// shared memory. It turns the tensor cores' fragments into whole vectors of a row, so an epilogue
+// knows nothing of the instruction that made them.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +20,19 @@ struct StripBuffer {
   Vector vectors[kStripLines][kStripVectors + 1];
 };
 
+// A buffer holds 128 columns rounded to the compute type, line l in row l.
+struct RoundedStrips {
+  static constexpr int kBoxes = kSlabBoxes;
+};
+
+// Or 64 columns of FP32 sums, and then a slab is one box.
+struct Fp32Strips {
+  static constexpr int kBoxes = 1;
+
+  // Fragments arrive as 32 bytes of four consecutive lines, which two rows apart fill all banks.
+  static __device__ int row_of(int line) { return line % 8 * 2 + line / 8; }
+};
+
 // Where a strip belongs in the output.
 struct Strip {
   int expert;
@@ -27,9 +40,9 @@ struct Strip {
   int origin;                // line l is output row origin + l
   std::uint32_t live_lines;  // bit l is clear if line l is padding
 
-  __device__ Strip(const Tile& tile, int first_line, int slab_in_tile)
+  __device__ Strip(const Tile& tile, int first_line, int slab_in_output)
       : expert(tile.expert),
-        slab(tile.first_box / kSlabBoxes + slab_in_tile),
+        slab(slab_in_output),
         origin(tile.origin + first_line),
         live_lines(lines_below(tile.line_end - first_line) &
                    ~lines_below(tile.line_begin - first_line)) {}

@@ -13,7 +13,6 @@ constexpr int kBoxSize = 64;
 constexpr int kTileLines = 128;
 constexpr int kTileBoxes = 4;
 constexpr int kSlabBoxes = 2;
-constexpr int kTileSlabs = kTileBoxes / kSlabBoxes;
 constexpr int kSlabColumns = kSlabBoxes * kBoxSize;
 constexpr int kStripLines = 16;
 
@@ -37,13 +36,14 @@ struct alignas(16) Tile {
 // Which output columns each box holds. A GLU epilogue needs every gate column in the same slab as
 // its up column. If runs divide a box, consecutive boxes do that already. Otherwise a slab is a box
 // from a gate run and the matching box from the next up run; the last box of a run may overhang it.
+// Two halves always go the second way, however narrow, as they may be two tensors.
 class ColumnBoxes {
  public:
   explicit ColumnBoxes(int columns) : ColumnBoxes(columns, GateLayout{kBoxSize}) {}
 
   ColumnBoxes(int columns, GateLayout layout)
       : columns_(columns),
-        run_(kBoxSize % layout.run == 0 ? kBoxSize : layout.run),
+        run_(kBoxSize % layout.run == 0 && 2 * layout.run != columns ? kBoxSize : layout.run),
         boxes_per_run_(ceil_div(run_, kBoxSize)),
         count_(ceil_div(columns, run_) * boxes_per_run_) {}
 

@@ -95,6 +95,24 @@ __device__ __forceinline__ void prefetch_to_l2_if(bool condition, const Vector* 
                "l"(source));
 }
 
+// Adds to four consecutive floats, with no reply to wait for.
+__device__ __forceinline__ void add_in_l2(float* target, float4 v) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(v.x), "f"(v.y),
+               "f"(v.z), "f"(v.w)
+               : "memory");
+}
+
+// Zeroes `matrix` from `first_row` on. Every one of `warps` warps calls it, with its own index.
+__device__ __forceinline__ void clear_rows(const Matrix& matrix, int first_row, int warp,
+                                           int warps) {
+  for (int row = first_row + warp; row < matrix.rows; row += warps) {
+    for (int column = lane_index() * kVectorElements; column < matrix.columns;
+         column += kWarpSize * kVectorElements) {
+      *vector_at(matrix, row, column) = Vector{};
+    }
+  }
+}
+
 // The sum over each aligned group of kLanes lanes, in all of them, in a fixed order.
 template <int kLanes, class Number>
 __device__ __forceinline__ Number sum_over_lanes(Number value) {

@@ -9,10 +9,11 @@ void linear_forward(Backend& backend, const Linear& layer, const Matrix& y) {
 void linear_backward(Backend& backend, const Linear& layer, const Matrix& dy,
                      const LinearGradients& gradients) {
   if (gradients.dx) backend.linear(dy, layer.w.transpose(), {}, gradients.dx);
-  if (gradients.dw) {
-    // (dy^T x)^T = x^T dy: a transposed gradient is the same step with its operands swapped.
-    const bool swap = gradients.dw.transposed;
-    backend.sum_outer_products(swap ? layer.x : dy, swap ? dy : layer.x, gradients.dw);
+  for (int part = 0; part < layer.w.part_count(); ++part) {
+    if (!gradients.dw[part]) continue;
+    const int outputs = layer.w.parts[part].rows();
+    backend.sum_outer_products(dy.column_slice(part * outputs, outputs, backend.batch().dtype),
+                               layer.x, gradients.dw[part]);
   }
   if (gradients.dbias) backend.sum_rows(dy, layer.bias.scale, gradients.dbias);
   if (gradients.dbias_scale) backend.dot_rows(dy, layer.bias.values, gradients.dbias_scale);

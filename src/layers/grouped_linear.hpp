@@ -7,17 +7,19 @@
 namespace moefuse {
 
 struct Linear {
-  Matrix x;          // [rows, in]
-  ExpertMatrices w;  // [experts, out, in]
+  Matrix x;   // [rows, in]
+  Weights w;  // [experts, out, in]
   Bias bias;
 };
 
 // An absent gradient is not computed.
 struct LinearGradients {
   Matrix dx;
-  ExpertMatrices dw;
+  WeightGradient dw[Weights::kMostParts];
   Matrix dbias;
   RowScalars dbias_scale;
+
+  [[nodiscard]] bool has_dw() const { return dw[0] || dw[1]; }
 };
 
 void linear_forward(Backend& backend, const Linear& layer, const Matrix& y);

@@ -9,9 +9,9 @@
 namespace moefuse {
 
 struct Mlp {
-  Linear fc1;  // w is [experts, 2F, H]
+  Linear fc1;  // w is [experts, 2F, H], or [experts, F, H] without a gate
   ScaledActivation activation;
-  ExpertMatrices w2;  // [experts, H, F]
+  Weights w2;  // [experts, H, F]
   Bias b2;
 
   [[nodiscard]] int expert_size() const { return w2.columns(); }
@@ -22,9 +22,12 @@ struct MlpGradients {
   LinearGradients fc1;
   RowScalars dprobs;
   LinearGradients fc2;  // never with dx: the gradient of h does not leave the kernel that makes it
+  Matrix dz;            // these two, if present, are the caller's to keep, and replace temporaries
+  Matrix h;
 
-  [[nodiscard]] bool need_dz() const { return fc1.dx || fc1.dw || fc1.dbias; }
-  [[nodiscard]] bool need_z() const { return need_dz() || dprobs || fc2.dw; }
+  [[nodiscard]] bool need_dz() const { return dz || fc1.dx || fc1.has_dw() || fc1.dbias; }
+  [[nodiscard]] bool need_h() const { return h || fc2.has_dw(); }
+  [[nodiscard]] bool need_z() const { return need_dz() || dprobs || need_h(); }
 };
 
 // Each pass's temporaries, laid out in the workspace.
@@ -35,8 +38,8 @@ using MlpBackwardBuffers = ActivationGradients;
 
 MlpForwardBuffers take_forward_buffers(Arena& arena, const Batch& batch, const Mlp& layer);
 
-MlpBackwardBuffers take_backward_buffers(Arena& arena, const Batch& batch, const Backend& backend,
-                                         const Mlp& layer, const MlpGradients& gradients);
+MlpBackwardBuffers take_backward_buffers(Arena& arena, const Backend& backend, const Mlp& layer,
+                                         const MlpGradients& gradients);
 
 // z may be absent, when no backward pass will follow.
 void mlp_forward(Backend& backend, const Mlp& layer, const MlpForwardBuffers& buffers,

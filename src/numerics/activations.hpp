@@ -1,14 +1,17 @@
-// Gated activations. Each is one function object that gives its value and both partial derivatives
-// in FP32; a forward pass ignores the derivatives and the compiler drops them.
+// Each activation is one function object that gives its value and its partial derivatives in FP32;
+// a forward pass ignores the derivatives and the compiler drops them. Every kernel, on the CPU and
+// the GPU, is instantiated for each member of ActivationFunction.
 #pragma once
 
 #include <cmath>
+#include <variant>
 
 #include "core/portability.hpp"
 
 namespace moefuse {
 
-struct GluPoint {
+// An activation without a gate takes its one input as `gate`, and ignores `up`.
+struct Point {
   float value;
   float by_gate;
   float by_up;
@@ -29,7 +32,9 @@ MOEFUSE_HOST_DEVICE float sigmoid(float x) {
 }
 
 struct SwiGlu {
-  MOEFUSE_HOST_DEVICE GluPoint operator()(float gate, float up) const {
+  static constexpr int kInputs = 2;
+
+  MOEFUSE_HOST_DEVICE Point operator()(float gate, float up) const {
     const float s = sigmoid(gate);
     const float swish = gate * s;
     return {swish * up, (s + swish * (1.0F - s)) * up, swish};
@@ -37,12 +42,14 @@ struct SwiGlu {
 };
 
 struct ClampedGeGlu {
+  static constexpr int kInputs = 2;
+
   float limit;
   float alpha;
   float offset;
 
   // The gradient passes at equality. NaN fails both comparisons, so it is never clamped away.
-  MOEFUSE_HOST_DEVICE GluPoint operator()(float gate, float up) const {
+  MOEFUSE_HOST_DEVICE Point operator()(float gate, float up) const {
     const bool gate_clamped = gate > limit;
     const bool up_clamped = fabsf(up) > limit;
     const float a = gate_clamped ? limit : gate;
@@ -54,8 +61,38 @@ struct ClampedGeGlu {
   }
 };
 
+struct GeGlu {
+  static constexpr int kInputs = 2;
+
+  // The tanh form, as (1 + tanh(u)) / 2 = sigmoid(2u), where u = sqrt(2 / pi) (x + 0.044715 x^3).
+  MOEFUSE_HOST_DEVICE Point operator()(float gate, float up) const {
+    constexpr float kLinear = 1.5957691216057308F;
+    constexpr float kCubic = 0.044715F * kLinear;
+    const float square = gate * gate;
+    const float s = sigmoid(gate * (kLinear + kCubic * square));
+    const float gelu = gate * s;
+    return {gelu * up, (s + gelu * (1.0F - s) * (kLinear + 3.0F * kCubic * square)) * up, gelu};
+  }
+};
+
+struct Relu2 {
+  static constexpr int kInputs = 1;
+
+  MOEFUSE_HOST_DEVICE Point operator()(float z, float /*up*/) const {
+    const float positive = z < 0.0F ? 0.0F : z;  // unlike fmaxf, this keeps a NaN
+    return {positive * positive, 2.0F * positive, 0.0F};
+  }
+};
+
+using ActivationFunction = std::variant<SwiGlu, ClampedGeGlu, GeGlu, Relu2>;
+
+// Columns of z for each column of h.
+inline int inputs_of(const ActivationFunction& function) {
+  return std::visit([](auto alternative) { return decltype(alternative)::kInputs; }, function);
+}
+
 // The FC1 output alternates `run` gate columns with `run` up columns. Concatenated halves are the
-// case run = F.
+// case run = F, and so is an activation without a gate.
 struct GateLayout {
   int run;
 
@@ -63,24 +100,5 @@ struct GateLayout {
     return column + column / run * run;
   }
 };
-
-enum class ActivationKind { kSwiGlu, kClampedGeGlu };
-
-struct Activation {
-  ActivationKind kind;
-  GateLayout layout;
-  ClampedGeGlu clamped;  // read by kClampedGeGlu only
-};
-
-// Calls `visit` with the activation's function object.
-template <class Visitor>
-void visit_glu(const Activation& activation, Visitor visit) {
-  switch (activation.kind) {
-    case ActivationKind::kSwiGlu:
-      return visit(SwiGlu{});
-    case ActivationKind::kClampedGeGlu:
-      return visit(activation.clamped);
-  }
-}
 
 }  // namespace moefuse

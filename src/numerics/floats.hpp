@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "core/portability.hpp"
+#include "core/views.hpp"
 
 namespace moefuse {
 
@@ -87,5 +88,13 @@ struct Float16 {
     return (a & mask) | (b & ~mask);
   }
 };
+
+// Calls `visit` with a value of the type, which is float32 or one of the two above.
+template <class Visitor>
+MOEFUSE_HOST_DEVICE void visit_float(DType dtype, Visitor visit) {
+  if (dtype == DType::kBFloat16) return visit(BFloat16{});
+  if (dtype == DType::kFloat16) return visit(Float16{});
+  return visit(float{});
+}
 
 }  // namespace moefuse

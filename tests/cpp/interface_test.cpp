@@ -9,6 +9,7 @@
 #include <limits>
 #include <string>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -47,7 +48,7 @@ class Filled {
   }
 
   std::vector<float> values;
-  moefuse_tensor view{nullptr, MOEFUSE_FLOAT32, MOEFUSE_CPU, 0, {}, {}};
+  moefuse_tensor view{nullptr, MOEFUSE_FLOAT32, MOEFUSE_CPU, 0, {}, {}, nullptr};
 };
 
 auto all_near(float value) { return Each(FloatNear(value, 1e-5F * std::abs(value))); }
@@ -57,7 +58,8 @@ class Interface : public testing::Test {
  protected:
   Interface() {
     mlp.x = linear.x = x.view;
-    mlp.counts = linear.counts = {counts.data(), MOEFUSE_INT32, MOEFUSE_CPU, 1, {kExperts}, {1}};
+    mlp.counts =
+        linear.counts = {counts.data(), MOEFUSE_INT32, MOEFUSE_CPU, 1, {kExperts}, {1}, nullptr};
     mlp.w1 = w1.view;
     mlp.w2 = linear.w = w2.view;
     mlp.probs = probs.view;
@@ -119,6 +121,70 @@ TEST_F(Interface, MlpStep) {
   EXPECT_THAT(dprobs[4], all_near(8 * 4 * f));
   EXPECT_THAT(dw2[2], all_near(3 * 3 * f));
   for (const auto& nothing : {z[5], y[5], dx[5], dprobs[5], dw2[1]}) EXPECT_THAT(nothing, Each(0));
+}
+
+TEST_F(Interface, DiscreteWeightsAreReadThroughTheirAddresses) {
+  Filled ones({kWidth, kWidth}, 1);
+  std::array<void*, kExperts> addresses{ones.view.data, ones.view.data, w2.view.data};
+  linear.w.data = nullptr;
+  linear.w.experts = addresses.data();
+  ASSERT_EQ(moefuse_linear_forward(&linear, &y.view, &context), MOEFUSE_OK);
+  EXPECT_THAT(y[1], Each(8));
+  EXPECT_THAT(y[2], Each(4));
+
+  moefuse_linear_gradients gradients{};
+  gradients.w = linear.w;
+  EXPECT_EQ(moefuse_linear_backward(&linear, &dy.view, &gradients, &context), MOEFUSE_BAD_VALUE);
+  EXPECT_THAT(moefuse_last_error(), HasSubstr("gradient of w: expected a matrix for each expert"));
+  addresses[1] = nullptr;
+  EXPECT_EQ(moefuse_linear_forward(&linear, &y.view, &context), MOEFUSE_BAD_VALUE);
+  EXPECT_THAT(moefuse_last_error(), HasSubstr("w: expected data aligned to 16 bytes"));
+}
+
+TEST_F(Interface, AWeightGradientLaterFromWhatBackwardLeft) {
+  const Filled h({kRows, kWidth}, kUnwritten);
+  moefuse_mlp_gradients gradients{};
+  gradients.h = h.view;
+  ASSERT_EQ(forward(), MOEFUSE_OK);
+  ASSERT_EQ(moefuse_mlp_backward(&mlp, &dy.view, &z.view, &gradients, &context), MOEFUSE_OK);
+  EXPECT_THAT(h[5], Each(0));
+
+  moefuse_weight_gradient later{h.view, dy.view, mlp.counts, dw2.view, 0};
+  ASSERT_EQ(moefuse_weight_gradient_workspace(&later, &context.workspace_bytes), MOEFUSE_OK);
+  ASSERT_EQ(moefuse_weight_gradient_run(&later, &context), MOEFUSE_OK);
+  later.accumulate = 1;
+  ASSERT_EQ(moefuse_weight_gradient_run(&later, &context), MOEFUSE_OK);
+  EXPECT_THAT(dw2[2], all_near(2 * 3 * h[4][0]));
+  EXPECT_THAT(dw2[1], Each(0));
+}
+
+TEST_F(Interface, AnActivationAloneNeedsNoWorkspace) {
+  const moefuse_scaled_activation layer{x.view, probs.view, {MOEFUSE_RELU2, 0, 0, 0, 0}};
+  const moefuse_scaled_activation_gradients gradients{dx.view, {}};
+  context = {};
+  ASSERT_EQ(moefuse_scaled_activation_check(&layer), MOEFUSE_OK);
+  ASSERT_EQ(moefuse_scaled_activation_forward(&layer, &y.view, &context), MOEFUSE_OK);
+  ASSERT_EQ(moefuse_scaled_activation_backward(&layer, &dy.view, &gradients, &context), MOEFUSE_OK);
+  EXPECT_THAT(y.values, Each(3));
+  EXPECT_THAT(dx.values, Each(6));
+}
+
+TEST_F(Interface, RefusesGateAndUpOfDifferentStrides) {
+  mlp.w1 = mlp.w1_up = w2.view;
+  std::swap(mlp.w1_up.strides[1], mlp.w1_up.strides[2]);
+  expect_refusal(MOEFUSE_BAD_VALUE, "w1_up: expected the last two strides of w1, 8 and 1, got 1");
+}
+
+TEST_F(Interface, RefusesAddressesForWhatIsNoWeight) {
+  const std::array<void*, kRows> addresses{};
+  mlp.x.experts = addresses.data();
+  expect_refusal(MOEFUSE_BAD_VALUE, "x: expected null experts");
+}
+
+TEST_F(Interface, RefusesAnInterleaveWithoutAGate) {
+  mlp.w1 = w2.view;
+  mlp.activation = {MOEFUSE_RELU2, 1, 0, 0, 0};
+  expect_refusal(MOEFUSE_BAD_VALUE, "activation: expected no interleave without a gate, got 1");
 }
 
 TEST_F(Interface, ForwardNeedsNoZButBackwardDoes) {

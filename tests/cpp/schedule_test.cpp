@@ -101,6 +101,18 @@ TEST_P(Schedules, WeightTilesCoverEveryExpertLongestFirst) {
   }
 }
 
+TEST_P(Schedules, WeightTilesCanSkipJustTheEmptyExperts) {
+  const auto& [counts, column_tiles] = GetParam();
+  HostPlan storage(counts);
+  std::vector<int> tiles(counts.size());
+  for (const Tile& tile : live_tiles(WeightSchedule{storage.view(), column_tiles, 8, true})) {
+    ++tiles.at(tile.expert);
+  }
+  for (std::size_t expert = 0; expert < counts.size(); ++expert) {
+    EXPECT_EQ(tiles[expert], counts[expert] > 0 ? column_tiles : 0);
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(
     CountsAndWidths, Schedules,
     testing::Combine(testing::Values(std::vector{0}, std::vector{1}, std::vector{0, 0, 700, 0},

@@ -33,7 +33,7 @@ void expect_every_gate_beside_its_up(int width, GateLayout layout) {
   const ColumnBoxes boxes(2 * width, layout);
   const GateLayout in_slab = boxes.layout_in_slab(layout);
   std::vector<int> times_yielded(width);
-  for (int slab = 0; slab < boxes.tiles() * kTileSlabs; ++slab) {
+  for (int slab = 0; slab < boxes.tiles() * kTileBoxes / kSlabBoxes; ++slab) {
     for (int i = 0; i < boxes.activations(slab); ++i) {
       const int activation = boxes.first_activation(slab) + i;
       const int gate = layout.gate_column(activation);

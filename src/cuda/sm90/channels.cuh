@@ -157,7 +157,7 @@ struct StripChannel {
 
 struct SharedStorage {
   Stage stages[kStages];
-  StripBuffer strips[kMultiplierWarps];  // room for one of a tile's two slabs
+  StripBuffer strips[kMultiplierWarps];  // room for one of a tile's slabs
   TileQueue tiles;
   OperandRing ring;
   StripChannel channels[kMultiplierWarps];

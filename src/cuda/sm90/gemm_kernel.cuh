@@ -9,13 +9,13 @@
 #pragma once
 
 #include "core/views.hpp"
-#include "cuda/epilogues.cuh"
 #include "cuda/schedule.hpp"
 #include "cuda/sm90/channels.cuh"
 #include "cuda/sm90/multiplier.cuh"
 #include "cuda/sm90/ptx.cuh"
 #include "cuda/strip.cuh"
 #include "cuda/tile.hpp"
+#include "cuda/vector.cuh"
 
 namespace moefuse::cuda::sm90 {
 
@@ -25,6 +25,7 @@ struct Gemm {
   using Element = T;
   using A = OperandA;
   using B = OperandB;
+  using Strips = typename Epilogue::Strips;
 
   A a;
   B b;
@@ -56,16 +57,17 @@ class Loader {
       }
       const Tile tile = shared_.tiles.pop_alone(next);
       if (!tile.exists()) return;
-      load(tile);
+#pragma unroll 1
+      for (int part = 0; part < gemm_.b.depth_parts(); ++part) load(tile, part);
     }
   }
 
  private:
-  __device__ __forceinline__ void load(const Tile& tile) {
-    int columns[kTileBoxes];
+  __device__ __forceinline__ void load(const Tile& tile, int part) {
+    decltype(gemm_.b.place(tile, 0, 0)) places[kTileBoxes];
 #pragma unroll
     for (int box = 0; box < kTileBoxes; ++box) {
-      columns[box] = gemm_.boxes.first_column(tile.first_box + box);
+      places[box] = gemm_.b.place(tile, gemm_.boxes.first_column(tile.first_box + box), part);
     }
 #pragma unroll 1
     for (int depth = 0; depth < tile.depth; depth += kBoxSize) {
@@ -73,11 +75,12 @@ class Loader {
       Barrier& full = shared_.ring.start_filling(position_);
 #pragma unroll
       for (int box = 0; box < kMultiplierGroups; ++box) {
-        load_box(&stage.a[box], gemm_.a.map, gemm_.a.locate(tile, box * kBoxSize, depth), full);
+        const auto at = gemm_.a.locate(tile, box * kBoxSize, part * tile.depth + depth);
+        load_box(&stage.a[box], gemm_.a.map, at, full);
       }
 #pragma unroll
       for (int box = 0; box < kTileBoxes; ++box) {
-        const int3 at = gemm_.b.locate(tile, columns[box], depth);
+        const auto at = gemm_.b.locate(tile, places[box], depth);
         if (tile.shares_boxes == 0) {
           load_box(&stage.b[box], gemm_.b.map, at, full);
         } else if (box % kPairSize == rank_) {
@@ -97,6 +100,8 @@ class Loader {
 // Finisher f serves multiplier warps f, f + 3 and f + 6.
 template <class Gemm>
 class Finisher {
+  using Strips = typename Gemm::Strips;
+
  public:
   __device__ Finisher(const Gemm& gemm, SharedStorage& shared, int index)
       : gemm_(gemm), shared_(shared), index_(index) {}
@@ -110,7 +115,7 @@ class Finisher {
     TileQueue::Position next;
     for (Tile tile; (tile = shared_.tiles.pop_as_warp(next)).exists();) {
 #pragma unroll 1
-      for (int slab = 0; slab < kTileSlabs; ++slab) {
+      for (int slab = 0; slab < kTileBoxes / Strips::kBoxes; ++slab) {
         for_each_strip(tile, slab,
                        [&](int, const Strip& strip) { gemm_.epilogue.prefetch(strip); });
         for_each_strip(tile, slab, [&](int warp, const Strip& strip) { finish(warp, strip); });
@@ -123,8 +128,8 @@ class Finisher {
   __device__ __forceinline__ void for_each_strip(const Tile& tile, int slab, Visitor visit) const {
 #pragma unroll 1
     for (int warp = index_; warp < kMultiplierWarps; warp += kFinisherWarps) {
-      if (slab < strips_of_warp(tile, gemm_.boxes, warp)) {
-        visit(warp, Strip(tile, warp * kStripLines, slab));
+      if (slab < strips_of_warp<Strips>(tile, gemm_.boxes, warp)) {
+        visit(warp, Strip(tile, warp * kStripLines, tile.first_box / Strips::kBoxes + slab));
       }
     }
   }

@@ -8,19 +8,19 @@
 
 namespace moefuse::cuda::sm90 {
 
-void linear(const Call& call, int* next_work, const Matrix& x, const ExpertMatrices& w,
-            const Bias& bias, const Matrix& y);
+void linear(const Call& call, int* next_work, const Matrix& x, const Weights& w, const Bias& bias,
+            const Matrix& y);
 
-void linear_activation(const Call& call, int* next_work, const Matrix& x, const ExpertMatrices& w,
+void linear_activation(const Call& call, int* next_work, const Matrix& x, const Weights& w,
                        const Bias& bias, const ScaledActivation& activation, const Matrix& z,
                        const Matrix& h);
 
 // Leaves dprobs in parts.
 void linear_activation_backward(const Call& call, int* next_work, const Matrix& dy,
-                                const ExpertMatrices& w, const ScaledActivation& activation,
+                                const Weights& w, const ScaledActivation& activation,
                                 const Matrix& z, const ActivationGradients& gradients);
 
-void sum_outer_products(const Call& call, int* next_work, const Matrix& left, const Matrix& right,
-                        const ExpertMatrices& out);
+void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, const Matrix& x,
+                        const WeightGradient& dw);
 
 }  // namespace moefuse::cuda::sm90

@@ -40,19 +40,19 @@ void launch_gemm(const Queue& queue, const Gemm& gemm) {
 
 // epilogue(w[e] x[r] + bias) for every row.
 template <class T, class Epilogue>
-void multiply_rows(const Call& call, int* next_work, const Matrix& x, const ExpertMatrices& w,
+void multiply_rows(const Call& call, int* next_work, const Matrix& x, const Weights& w,
                    const ColumnBoxes& boxes, const Bias& bias, const Epilogue& epilogue,
                    const Matrix& with_spare_rows) {
-  const RowSchedule schedule{call.plan, boxes.tiles(), x.columns};
+  const RowSchedule schedule{call.plan, boxes.tiles(), w.parts[0].columns()};
   const auto launch_with = [&](auto weights) {
     launch_gemm(call.queue, Gemm<T, RowsAsLines, decltype(weights), RowSchedule, Epilogue>{
                                 RowsAsLines(x), weights, schedule, boxes, bias, epilogue,
                                 with_spare_rows, next_work});
   };
-  if (w.transposed) {
-    launch_with(PackedWeights<Contiguous::kOutput>(w));
+  if (w.parts[0].transposed) {
+    launch_with(ExpertWeights<Contiguous::kOutput>(w));
   } else {
-    launch_with(PackedWeights<Contiguous::kDepth>(w));
+    launch_with(ExpertWeights<Contiguous::kDepth>(w));
   }
 }
 

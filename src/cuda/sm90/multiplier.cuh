@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/integers.hpp"
 #include "core/views.hpp"
@@ -16,29 +17,30 @@
 namespace moefuse::cuda::sm90 {
 
 // How many strips of a tile pass through the channel of multiplier warp `warp`.
+template <class Strips>
 __device__ __forceinline__ int strips_of_warp(const Tile& tile, const ColumnBoxes& boxes,
                                               int warp) {
   if (!tile.has_any_line(warp * kStripLines, kStripLines)) return 0;
-  return ceil_div(boxes.live_boxes(tile), kSlabBoxes);
+  return ceil_div(boxes.live_boxes(tile), Strips::kBoxes);
 }
 
-// Hands one warp's results to its finisher. Beside four stages, shared memory has room for half a
-// tile. So the second slab waits here, packed into 32 registers, while the next tile's MMAs run.
-template <class T>
+// Hands one warp's results to its finisher. Beside four stages, shared memory has room for one
+// slab. So a tile's last slab waits here, in 32 registers, while the next tile's MMAs run.
+template <class T, class Strips>
 class StripWriter {
  public:
   __device__ StripWriter(StripBuffer& buffer, StripChannel& channel)
       : buffer_(buffer), channel_(channel) {}
 
-  // Rounds a slab and keeps it. The previous one must have been sent.
-  template <int kSlab>
-  __device__ __forceinline__ void hold(const Accumulators& sums) {
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      const int first = 2 * (kSlab * kWords + i);
-      held_[i] = pack_pair<T>(sums.values[first], sums.values[first + 1]);
+  // Sends all but the last of `slabs` slabs, and holds that. Nothing may be held before.
+  template <int kSlab = 0>
+  __device__ __forceinline__ void take(const Accumulators& sums, int slabs) {
+    hold(&sums.values[kSlab * Strips::kBoxes * Accumulators::kPerBox]);
+    if constexpr (kSlab + 1 < kTileBoxes / Strips::kBoxes) {
+      if (kSlab + 1 == slabs) return;
+      send();
+      take<kSlab + 1>(sums, slabs);
     }
-    holding_ = true;
   }
 
   __device__ __forceinline__ void send() {
@@ -52,15 +54,38 @@ class StripWriter {
   }
 
  private:
-  static constexpr int kWords = kSlabBoxes * Accumulators::kPerBox / 2;
+  static constexpr bool kRounded = std::is_same_v<Strips, RoundedStrips>;
+  static constexpr int kWords = Accumulators::kPerBox;
 
-  // Four words are two adjacent vectors of all 16 lines.
+  __device__ __forceinline__ void hold(const float* sums) {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (kRounded) {
+        held_[i] = pack_pair<T>(sums[2 * i], sums[2 * i + 1]);
+      } else {
+        // Adding zero makes a real copy. ptxas would see through a move, take the accumulator for
+        // still in use, and serialise the next tile's MMAs.
+        held_[i] = __float_as_uint(sums[i] + 0.0F);
+      }
+    }
+    holding_ = true;
+  }
+
+  // Across the warp, four words are two adjacent vectors of all 16 lines.
   __device__ __forceinline__ void write() {
-    const int line = lane_index() % kStripLines;
-    const int vector = lane_index() / kStripLines;
+    const int lane = lane_index();
 #pragma unroll
     for (int word = 0; word < kWords; word += 4) {
-      store_fragments(&buffer_.vectors[line][word / 2 + vector], &held_[word]);
+      if constexpr (kRounded) {
+        store_fragments(&buffer_.vectors[lane % kStripLines][word / 2 + lane / kStripLines],
+                        &held_[word]);
+      } else {
+        const auto columns_in = [&](int line) {
+          return reinterpret_cast<uint2*>(&buffer_.vectors[Strips::row_of(line)][word / 2]);
+        };
+        columns_in(lane / 4)[lane % 4] = {held_[word], held_[word + 1]};
+        columns_in(lane / 4 + 8)[lane % 4] = {held_[word + 2], held_[word + 3]};
+      }
     }
     channel_.full.arrive();
     position_.advance();
@@ -77,6 +102,7 @@ class StripWriter {
 template <class Gemm>
 class Multiplier {
   using T = typename Gemm::Element;
+  using Strips = typename Gemm::Strips;
 
  public:
   __device__ Multiplier(const Gemm& gemm, SharedStorage& shared, int warp)
@@ -96,7 +122,7 @@ class Multiplier {
   [[nodiscard]] __device__ int group() const { return warp_ / kGroupWarps; }
 
   __device__ __forceinline__ void compute(Accumulators& sums, const Tile& tile) {
-    const int steps = ceil_div(tile.depth, kBoxSize);
+    const int steps = gemm_.b.depth_parts() * ceil_div(tile.depth, kBoxSize);
     const bool has_lines = tile.has_any_line(group() * kBoxSize, kBoxSize);
     const int boxes = has_lines && steps > 0 ? gemm_.boxes.live_boxes(tile) : 0;
 
@@ -116,13 +142,10 @@ class Multiplier {
 
     // Nothing stays held for a second tile: its finisher would stop reading the tile queue.
     writer_.send();
-    const int strips = strips_of_warp(tile, gemm_.boxes, warp_);
+    const int strips = strips_of_warp<Strips>(tile, gemm_.boxes, warp_);
     if (strips == 0) return;
     if (gemm_.bias.values) add_bias(sums, tile);
-    writer_.template hold<0>(sums);
-    if (strips == 1) return;
-    writer_.send();
-    writer_.template hold<1>(sums);
+    writer_.take(sums, strips);
   }
 
   // One group of MMAs stays in flight, so each stage is released a step late.
@@ -189,7 +212,7 @@ class Multiplier {
   SharedStorage& shared_;
   int warp_;
   OperandRing::Position position_;
-  StripWriter<T> writer_;
+  StripWriter<T, Strips> writer_;
 };
 
 }  // namespace moefuse::cuda::sm90

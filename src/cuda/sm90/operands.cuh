@@ -1,5 +1,6 @@
 // Where a GEMM's operands come from. An operand is a tensor map, and the coordinates in it of the
-// box that starts at a given output index (line or column) and depth.
+// box that starts at a given output index (line or column) and depth. A right operand first turns
+// each of a tile's columns into a `place`, which keeps that work out of the loop over depth.
 //
 // No load may see another expert's rows, or a spare one: a weight gradient sums over rows, and
 // 0 * NaN is NaN. So the map of a batch reaches a row by two coordinates of the same stride, as
@@ -14,6 +15,7 @@
 #include "core/integers.hpp"
 #include "core/views.hpp"
 #include "cuda/sm90/tensor_map.hpp"
+#include "cuda/sm90/weight_locator.hpp"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/tile.hpp"
 
@@ -38,6 +40,9 @@ struct RowsAsDepth {
 
   explicit RowsAsDepth(const Matrix& rows) : map(map_batch(rows)) {}
 
+  static __device__ int depth_parts() { return 1; }
+  static __device__ int place(const Tile& /*tile*/, int column, int /*part*/) { return column; }
+
   static __device__ int3 locate(const Tile& tile, int column, int depth) {
     return {column, smaller(0, tile.depth - depth - kBoxSize), tile.depth_begin + depth};
   }
@@ -52,16 +57,30 @@ struct RowsAsDepthOfLines : RowsAsDepth {
   }
 };
 
+// Two parts side by side are summed over one after the other, each to the tile's depth. Where the
+// first ends within a step, TMA's zeros cancel what the left operand holds beyond it.
 template <Contiguous kLayout>
-struct PackedWeights {
+struct ExpertWeights {
   static constexpr Contiguous kContiguous = kLayout;
   CUtensorMap map;
+  WeightLocator locator;
+  int parts_side_by_side;
 
-  explicit PackedWeights(const ExpertMatrices& weights) : map(map_experts(weights)) {}
+  explicit ExpertWeights(const Weights& weights)
+      : map{},
+        locator(weights),
+        parts_side_by_side(weights.side_by_side ? weights.part_count() : 1) {
+    map = map_experts(locator.base(), weights.parts[0].stored);
+  }
 
-  static __device__ int3 locate(const Tile& tile, int column, int depth) {
-    return kContiguous == Contiguous::kDepth ? int3{depth, column, tile.expert}
-                                             : int3{column, depth, tile.expert};
+  [[nodiscard]] __device__ int depth_parts() const { return parts_side_by_side; }
+  [[nodiscard]] __device__ WeightPlace place(const Tile& tile, int column, int part) const {
+    return locator.place(tile.expert, column, part);
+  }
+
+  static __device__ int4 locate(const Tile& /*tile*/, WeightPlace at, int depth) {
+    return kContiguous == Contiguous::kDepth ? int4{depth, at.output, at.vector, at.region}
+                                             : int4{at.output, depth, at.vector, at.region};
   }
 };
 

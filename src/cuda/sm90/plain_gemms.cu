@@ -1,29 +1,38 @@
 #include "cuda/dispatch.cuh"
-#include "cuda/epilogues.cuh"
 #include "cuda/sm90/gemms.hpp"
 #include "cuda/sm90/launch.cuh"
+#include "cuda/store_epilogues.cuh"
 
 namespace moefuse::cuda::sm90 {
 
-void linear(const Call& call, int* next_work, const Matrix& x, const ExpertMatrices& w,
-            const Bias& bias, const Matrix& y) {
+void linear(const Call& call, int* next_work, const Matrix& x, const Weights& w, const Bias& bias,
+            const Matrix& y) {
   visit_element(call.dtype, [&](auto element) {
     multiply_rows<decltype(element)>(call, next_work, x, w, ColumnBoxes(y.columns), bias,
                                      StoreEpilogue{{y}}, y);
   });
 }
 
-void sum_outer_products(const Call& call, int* next_work, const Matrix& left, const Matrix& right,
-                        const ExpertMatrices& out) {
-  const ColumnBoxes boxes(out.stored.columns);
-  const WeightSchedule schedule{call.plan, boxes.tiles(), out.stored.rows};
-  visit_element(call.dtype, [&](auto element) {
-    launch_gemm(
-        call.queue,
-        Gemm<decltype(element), RowsAsDepthOfLines, RowsAsDepth, WeightSchedule, StoreEpilogue>{
-            RowsAsDepthOfLines(left), RowsAsDepth(right), schedule, boxes, Bias{},
-            StoreEpilogue{out}, Matrix{}, next_work});
-  });
+void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, const Matrix& x,
+                        const WeightGradient& dw) {
+  // (dy^T x)^T = x^T dy: a transposed gradient is the same product with its operands swapped.
+  const Matrix& left = dw.matrices.transposed ? x : dy;
+  const Matrix& right = dw.matrices.transposed ? dy : x;
+  const ColumnBoxes boxes(right.columns);
+  const WeightSchedule schedule{call.plan, boxes.tiles(), left.columns, dw.accumulate};
+  const auto launch_with = [&](auto epilogue) {
+    visit_element(call.dtype, [&](auto element) {
+      using Product = Gemm<decltype(element), RowsAsDepthOfLines, RowsAsDepth, WeightSchedule,
+                           decltype(epilogue)>;
+      launch_gemm(call.queue, Product{RowsAsDepthOfLines(left), RowsAsDepth(right), schedule, boxes,
+                                      Bias{}, epilogue, Matrix{}, next_work});
+    });
+  };
+  if (dw.accumulate || dw.dtype != call.dtype) {
+    launch_with(AccumulateEpilogue{dw});
+  } else {
+    launch_with(StoreEpilogue{dw.matrices});
+  }
 }
 
 }  // namespace moefuse::cuda::sm90

@@ -150,14 +150,34 @@ __device__ __forceinline__ void load_box(void* target, const CUtensorMap& map, i
       : "memory");
 }
 
+__device__ __forceinline__ void load_box(void* target, const CUtensorMap& map, int4 at,
+                                         Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(address_of(target)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(address_of(&barrier))
+      : "memory");
+}
+
+constexpr std::uint16_t kBothBlocks = 0b11;
+
 // The same, into both blocks of a pair, counted on the barrier of each.
 __device__ __forceinline__ void load_box_for_pair(void* target, const CUtensorMap& map, int3 at,
                                                   Barrier& barrier) {
-  static constexpr std::uint16_t kBothBlocks = 0b11;
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
       ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(address_of(target)),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(address_of(&barrier)), "h"(kBothBlocks)
+      : "memory");
+}
+
+__device__ __forceinline__ void load_box_for_pair(void* target, const CUtensorMap& map, int4 at,
+                                                  Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(address_of(target)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(address_of(&barrier)),
+      "h"(kBothBlocks)
       : "memory");
 }
 

@@ -10,7 +10,8 @@ namespace moefuse::cuda::sm90 {
 // Coordinates {column, offset, base} reach row base + offset, for offsets from 0 to 127.
 CUtensorMap map_batch(const Matrix& rows);
 
-// Coordinates {column, row, expert} of the stored matrices.
-CUtensorMap map_experts(const ExpertMatrices& matrices);
+// Coordinates {column, row, vector, region} reach into any matrix that is shaped like `stored` and
+// lies at or above `base`. See weight_locator.hpp.
+CUtensorMap map_experts(void* base, const Matrix& stored);
 
 }  // namespace moefuse::cuda::sm90

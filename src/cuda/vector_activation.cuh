@@ -1,4 +1,4 @@
-// The scaled GLU on eight adjacent activations, in every gate layout.
+// A scaled activation on eight adjacent columns of h, in every gate layout.
 #pragma once
 
 #include "core/integers.hpp"
@@ -8,7 +8,8 @@
 
 namespace moefuse::cuda {
 
-// The 16 values of z (or dz) behind eight activations, as they lie in memory.
+// The 16 values of z (or dz) behind eight activations, as they lie in memory. Without a gate
+// there are eight, and `second` stays unused.
 struct VectorPair {
   Vector first;
   Vector second;
@@ -16,9 +17,11 @@ struct VectorPair {
 
 // kZipped is for runs of one column, which lie like runs of eight, but zipped together.
 template <class T, class Function, bool kZipped>
-class VectorGlu {
+class VectorActivation {
  public:
   using Element = T;
+  static constexpr int kInputs = Function::kInputs;
+  static constexpr bool kGated = kInputs == 2;
 
   struct Gradients {
     VectorPair dz;
@@ -26,12 +29,23 @@ class VectorGlu {
     float dscale;  // these eight activations' share
   };
 
-  VectorGlu(Function function, GateLayout layout)
+  VectorActivation(Function function, GateLayout layout)
       : function_(function), vectors_{larger(layout.run, kVectorElements)} {}
 
   // Where the pairs lie: `first` at gate_column(), `second` one run later.
   [[nodiscard]] __device__ GateLayout vector_layout() const { return vectors_; }
   [[nodiscard]] __device__ int vectors_to_second() const { return vectors_.run / kVectorElements; }
+
+  // `load` and `store` take a distance from `first`, in vectors.
+  template <class Load>
+  [[nodiscard]] __device__ __forceinline__ VectorPair load_pair(Load load) const {
+    return {load(0), kGated ? load(vectors_to_second()) : Vector{}};
+  }
+  template <class Store>
+  __device__ __forceinline__ void store_pair(VectorPair pair, Store store) const {
+    store(pair.first, 0);
+    if constexpr (kGated) store(pair.second, vectors_to_second());
+  }
 
   [[nodiscard]] __device__ __forceinline__ Vector forward(VectorPair z, float scale) const {
     const auto [gate, up] = separate(z);
@@ -51,7 +65,7 @@ class VectorGlu {
     float dscale = 0.0F;
 #pragma unroll
     for (int i = 0; i < kVectorElements; ++i) {
-      const GluPoint point = function_(gate[i], up[i]);
+      const Point point = function_(gate[i], up[i]);
       h[i] = scale * point.value;
       dgate[i] = scale * dh[i] * point.by_gate;
       dup[i] = scale * dh[i] * point.by_up;

@@ -1,18 +1,18 @@
+#include "cuda/activation_epilogues.cuh"
 #include "cuda/dispatch.cuh"
-#include "cuda/epilogues.cuh"
 #include "cuda/sm90/gemms.hpp"
 #include "cuda/sm90/launch.cuh"
 
 namespace moefuse::cuda::sm90 {
 
 void linear_activation_backward(const Call& call, int* next_work, const Matrix& dy,
-                                const ExpertMatrices& w, const ScaledActivation& activation,
+                                const Weights& w, const ScaledActivation& activation,
                                 const Matrix& z, const ActivationGradients& gradients) {
-  visit_vector_glu(call.dtype, activation.function, [&](auto glu) {
-    using Glu = decltype(glu);
-    multiply_rows<typename Glu::Element>(
+  visit_activation(call.dtype, activation, [&](auto function) {
+    using Function = decltype(function);
+    multiply_rows<typename Function::Element>(
         call, next_work, dy, w, ColumnBoxes(w.rows()), {},
-        GluBackwardEpilogue<Glu>{glu, activation.probs, z, gradients}, {});
+        ActivationBackwardEpilogue<Function>{function, activation.probs, z, gradients}, {});
   });
 }
 

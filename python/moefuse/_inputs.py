@@ -1,0 +1,90 @@
+"""What only PyTorch knows of a layer's input: leading dimensions, autocast and forms of counts."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+Counts = Tensor | Sequence[int]
+
+
+def check_x(name: str, x: Tensor) -> None:
+    check_tensor(name, x, x)
+    if not (x.is_cuda or x.is_cpu or x.is_meta):
+        raise ValueError(f"{name}: expected a CPU or CUDA tensor, got device {x.device}")
+    if x.ndim == 0:
+        raise ValueError(f"{name}: expected shape [..., columns], got []")
+
+
+def check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:
+    """Refuses what would never reach the library: PyTorch dispatches on layouts and devices."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
+    if tensor.layout != torch.strided:
+        raise TypeError(f"{name}: expected a dense tensor, got {tensor.layout}")
+    if tensor.device != x.device:
+        raise ValueError(f"{name}: expected device {x.device}, as x, got {tensor.device}")
+
+
+def device_kind(x: Tensor) -> str:
+    """x.device.type, for an x that was checked, in a fifth of the time."""
+    return "cuda" if x.is_cuda else "cpu" if x.is_cpu else "meta"
+
+
+def autocast_dtype(kind: str) -> torch.dtype | None:
+    if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind):
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
+def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """As autocast does, this leaves FP64 and integers alone. The library then refuses them."""
+    if dtype is None or tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
+        return tensor
+    return tensor.to(dtype)
+
+
+def cast_all(weights: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """For weights of one dtype."""
+    return weights if weights[0].dtype == dtype else [cast(weight, dtype) for weight in weights]
+
+
+def flatten(x: Tensor) -> Tensor:
+    return x if x.ndim == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def unflatten(y: Tensor, x: Tensor) -> Tensor:
+    return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
+
+
+def per_row(name: str, values: Tensor | None, x: Tensor) -> Tensor | None:
+    """Takes the leading shape of x or its flat form, either of them also as a column."""
+    if values is None:
+        return None
+    check_tensor(name, values, x)
+    if values.ndim == 1 and x.ndim == 2 and values.shape[0] == x.shape[0]:
+        return values
+    leading = tuple(x.shape)[:-1]
+    rows = math.prod(leading)
+    if tuple(values.shape) not in (leading, (*leading, 1), (rows,), (rows, 1)):
+        raise ValueError(
+            f"{name}: expected shape {list(leading)}, one value per row of x, "
+            f"got {list(values.shape)}"
+        )
+    return values if values.ndim == 1 else values.reshape(rows)
+
+
+def counts_tensor(name: str, counts: Counts, x: Tensor) -> Tensor:
+    if not isinstance(counts, Tensor):
+        try:
+            return torch.tensor(counts, device="cpu")
+        except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+            raise TypeError(
+                f"{name}: expected a tensor or a list of ints, got {counts!r}"
+            ) from error
+    if counts.is_cpu or counts.device == x.device:
+        return counts
+    if counts.is_meta:
+        raise ValueError(f"{name}: expected device cpu or {x.device}, got meta")
+    return counts.to(x.device)

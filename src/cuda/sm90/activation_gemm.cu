@@ -1,0 +1,21 @@
+#include "cuda/activation_epilogues.cuh"
+#include "cuda/dispatch.cuh"
+#include "cuda/sm90/gemms.hpp"
+#include "cuda/sm90/launch.cuh"
+
+namespace moefuse::cuda::sm90 {
+
+void linear_activation(const Call& call, int* next_work, const Matrix& x, const Weights& w,
+                       const Bias& bias, const ScaledActivation& activation, const Matrix& z,
+                       const Matrix& h) {
+  visit_activation(call.dtype, activation, [&](auto function) {
+    using Function = decltype(function);
+    const ColumnBoxes boxes =
+        Function::kGated ? ColumnBoxes(w.rows(), activation.layout) : ColumnBoxes(w.rows());
+    multiply_rows<typename Function::Element>(
+        call, next_work, x, w, boxes, bias,
+        ActivationEpilogue<Function>{function, boxes, activation.probs, z, h}, z);
+  });
+}
+
+}  // namespace moefuse::cuda::sm90

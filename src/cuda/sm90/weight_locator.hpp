@@ -1,0 +1,59 @@
+// One immutable tensor map reaches every expert's matrix, wherever it lies. Its base is the lowest
+// of their addresses, and its two outer coordinates spell a matrix's distance from there. So
+// discrete weights need a table of plain pointers, not a tensor map each with its fences, and they
+// run the same kernel as packed ones.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <functional>
+#include <limits>
+
+#include "core/portability.hpp"
+#include "core/views.hpp"
+
+namespace moefuse::cuda::sm90 {
+
+// A coordinate has 31 bits, too few to count an address space in vectors.
+constexpr std::int64_t kRegionBytes = std::int64_t{1} << 32;
+constexpr int kRegionVectors = kRegionBytes / kVectorBytes;
+constexpr int kRegions = 1 << 25;  // 57 bits of address
+
+struct WeightPlace {
+  int output;  // within the matrix
+  int vector;  // the matrix begins this many vectors
+  int region;  // and regions past the base
+};
+
+class WeightLocator {
+ public:
+  explicit WeightLocator(const Weights& weights)
+      : weights_(weights),
+        base_(std::min(weights.parts[0].stored.data,
+                       weights.parts[weights.part_count() - 1].stored.data, std::less{})),
+        second_part_output_(weights.part_count() > 1 && !weights.side_by_side
+                                ? weights.parts[0].rows()
+                                : std::numeric_limits<int>::max()) {}
+
+  [[nodiscard]] void* base() const { return base_; }
+
+  // `depth_part` is 1 for the second of two parts side by side. Where one part lies below the
+  // other, no box straddles them (see ColumnBoxes).
+  [[nodiscard]] MOEFUSE_HOST_DEVICE WeightPlace place(int expert, int output,
+                                                      int depth_part) const {
+    const bool below = output >= second_part_output_;
+    const Matrix matrix = weights_.parts[below ? 1 : depth_part].stored_by<std::uint16_t>(expert);
+    const std::uint64_t distance =
+        reinterpret_cast<std::uintptr_t>(matrix.data) - reinterpret_cast<std::uintptr_t>(base_);
+    return {below ? output - second_part_output_ : output,
+            static_cast<int>(distance % kRegionBytes / kVectorBytes),
+            static_cast<int>(distance / kRegionBytes)};
+  }
+
+ private:
+  Weights weights_;
+  void* base_;
+  int second_part_output_;
+};
+
+}  // namespace moefuse::cuda::sm90

@@ -1,0 +1,113 @@
+// Epilogues that put a product in memory as it is.
+//
+// An epilogue names the Strips that it takes. For each, one warp calls prefetch() and later
+// finish().
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/views.hpp"
+#include "cuda/strip.cuh"
+#include "cuda/tile.hpp"
+#include "cuda/vector.cuh"
+#include "numerics/floats.hpp"
+
+namespace moefuse::cuda {
+
+// With an expert stride of 0, all experts share one output.
+struct StoreEpilogue {
+  using Strips = RoundedStrips;
+  using Walk = StripWalk<kStripVectors>;
+
+  ExpertMatrices out;
+
+  __device__ void prefetch(const Strip& /*strip*/) const {}
+
+  __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product) const {
+    const int column = strip.slab * kSlabColumns + Walk::vector() * kVectorElements;
+    const Walk target(strip, out.stored_by<std::uint16_t>(strip.expert), column,
+                      column < out.stored.columns);
+#pragma unroll
+    for (int pass = 0; pass < Walk::kPasses; ++pass) {
+      target.store(pass, Walk::read(product, pass, Walk::vector()));
+    }
+  }
+};
+
+// A weight gradient that is added to what is there, or is not of the compute type. Either way its
+// sums must arrive unrounded. A lane has four columns.
+struct AccumulateEpilogue {
+  using Strips = Fp32Strips;
+  using Walk = StripWalk<kStripVectors>;
+
+  WeightGradient out;
+
+  // Prefetching the earlier values is slower, whether just in time or a tile ahead.
+  __device__ void prefetch(const Strip& /*strip*/) const {}
+
+  __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product) const {
+    visit_float(out.dtype, [&](auto element) {
+      if constexpr (std::is_same_v<decltype(element), float>) {
+        finish_fp32(strip, product);
+      } else {
+        finish_16_bit<decltype(element)>(strip, product);
+      }
+    });
+  }
+
+ private:
+  static constexpr int kLaneColumns = 4;
+
+  // Calls body(pass, this lane's first element) for the passes in which it has any.
+  template <class Out, class Body>
+  __device__ __forceinline__ void for_each_line(const Strip& strip, Body body) const {
+    const int column = strip.slab * Strips::kBoxes * kBoxSize + Walk::vector() * kLaneColumns;
+    const Matrix matrix = out.matrices.stored_by<Out>(strip.expert);
+    if (column >= matrix.columns) return;
+#pragma unroll
+    for (int pass = 0; pass < Walk::kPasses; ++pass) {
+      const int line = Walk::line(pass);
+      if (strip.has_line(line)) body(pass, matrix.at<Out>(strip.origin + line, column));
+    }
+  }
+
+  static __device__ float4 read(const StripBuffer& product, int pass) {
+    return bit_cast<float4>(product.vectors[Strips::row_of(Walk::line(pass))][Walk::vector()]);
+  }
+
+  // L2 does the addition, so that nobody waits for a load. Each element has this one writer, which
+  // keeps it deterministic. The instruction takes subnormal values for zero.
+  __device__ __forceinline__ void finish_fp32(const Strip& strip,
+                                              const StripBuffer& product) const {
+    for_each_line<float>(strip, [&](int pass, float* target) {
+      if (out.accumulate) {
+        add_in_l2(target, read(product, pass));
+      } else {
+        __stcs(reinterpret_cast<float4*>(target), read(product, pass));
+      }
+    });
+  }
+
+  // L2 would round the sums before adding them, and then again.
+  template <class Out>
+  __device__ __forceinline__ void finish_16_bit(const Strip& strip,
+                                                const StripBuffer& product) const {
+    uint2 earlier[Walk::kPasses] = {};
+    if (out.accumulate) {
+      for_each_line<Out>(strip, [&](int pass, const Out* target) {
+        earlier[pass] = __ldcs(reinterpret_cast<const uint2*>(target));
+      });
+    }
+    for_each_line<Out>(strip, [&](int pass, Out* target) {
+      const float4 sums = read(product, pass);
+      const float2 low = unpack_pair<Out>(earlier[pass].x);
+      const float2 high = unpack_pair<Out>(earlier[pass].y);
+      __stcs(reinterpret_cast<uint2*>(target),
+             uint2{pack_pair<Out>(low.x + sums.x, low.y + sums.y),
+                   pack_pair<Out>(high.x + sums.z, high.y + sums.w)});
+    });
+  }
+};
+
+}  // namespace moefuse::cuda

@@ -1,0 +1,123 @@
+"""The protocol of weights that a framework shards, and gathers for each pass."""
+
+import weakref
+
+import pytest
+import torch
+
+from judge import assert_equals_reference
+from models import Model
+from problems import exact_mlp
+
+
+class Shard(torch.nn.Parameter):
+    """The upper half of a weight. The other rank's half is in `full`."""
+
+    is_distributed_weight = True
+
+    def _gather(self, event):
+        self.log.append(event)
+        weights = [matrix.clone() for matrix in self.full]
+        self.gathered += [weakref.ref(weight.untyped_storage()) for weight in weights]
+        return weights if len(weights) > 1 else weights[0]
+
+    def materialize_group_for_forward(self):
+        return self._gather("forward")
+
+    def materialize_group_for_backward(self):
+        return self._gather("backward")
+
+    def finalize_group_grads(self, wgrads):
+        self.log.append("finalize")
+        assert isinstance(wgrads, list) == (len(self.group) > 1)
+        self.reduced = torch.stack(wgrads) if isinstance(wgrads, list) else wgrads[None]
+        for shard, wgrad in zip(self.group, self.reduced, strict=True):
+            shard.main_grad += wgrad[: len(shard)]
+        return "to be discarded"
+
+
+def distribute(op):
+    full = [weight.detach() for name, weight in op.named_parameters() if name.startswith("weight")]
+    group = [Shard(matrix[: len(matrix) // 2].clone()) for matrix in full]
+    for index, shard in enumerate(group):
+        shard.main_grad = torch.zeros(shard.shape, device=shard.device)
+        shard.grad_added_to_main_grad = False
+        setattr(op, f"weight{index}", shard)
+    leader = group[0]
+    leader.full, leader.group, leader.log, leader.gathered = full, group, [], []
+    return leader
+
+
+@pytest.mark.parametrize("main_grad", [None, torch.float32], ids=["without flag", "with flag"])
+@pytest.mark.parametrize("counts", [[70, 0, 130], [90], [0, 0]], ids=str)
+def test_gathered_for_each_pass_and_never_kept(device, fused, counts, main_grad):
+    problem = exact_mlp(device, counts=counts)
+    model = Model(problem, fused=fused, main_grad=main_grad)
+    leaders = {"w1": distribute(model.mlp[0]), "w2": distribute(model.mlp[2])}
+    y = model.output()
+    assert not any(storage() for leader in leaders.values() for storage in leader.gathered)
+    y.backward(problem.dy)
+
+    reduced = {name: leader.reduced for name, leader in leaders.items()}
+    assert_equals_reference(problem, {"y": y.detach(), **model.other_gradients(), **reduced})
+    assert type(y) is torch.Tensor
+    for leader in leaders.values():
+        assert leader.log == ["forward", "backward", "finalize"]
+        assert leader.reduced.dtype == torch.float32
+        for shard, gradient in zip(leader.group, leader.reduced, strict=True):
+            assert torch.equal(shard.main_grad, gradient[: len(shard)])
+            assert shard.grad_added_to_main_grad
+            assert shard.grad.shape == shard.shape
+
+
+@pytest.mark.parametrize("index", [0, 2])
+def test_one_layer_alone_is_distributed(device, index):
+    problem = exact_mlp(device)
+    model = Model(problem)
+    leader = distribute(model.mlp[index])
+    assert model.mlp.fusion_report().fused
+    model.step()
+    local = torch.stack([weight.grad for weight in model.weights(model.mlp[2 - index])])
+    w1, w2 = (leader.reduced, local) if index == 0 else (local, leader.reduced)
+    assert_equals_reference(problem, {"w1": w1, "w2": w2})
+
+
+def test_frozen_shards_are_gathered_but_not_reduced(device, fused):
+    problem = exact_mlp(device)
+    model = Model(problem, fused=fused)
+    leader = distribute(model.mlp[0])
+    model.requires_grad_(False).step()
+    assert leader.log == ["forward", "backward"]
+    assert_equals_reference(problem, {"x": model.inputs["x"].grad})
+
+
+def test_float32_shards_under_autocast(device, dtype):
+    problem = exact_mlp(device, dtype)
+    model = Model(problem.replace(**{name: t.float() for name, t in problem.tensors.items()}))
+    leader = distribute(model.mlp[0])
+    with torch.autocast(device.type, dtype):
+        y = model.output()
+    y.backward(problem.dy)
+    assert_equals_reference(problem, {"y": y.detach(), "w1": leader.reduced})
+
+
+def test_compiled_code_runs_them_eagerly(device):
+    problem = exact_mlp(device)
+    model = Model(problem)
+    leader = distribute(model.mlp[0])
+    model.compile(backend="aot_eager")
+    assert_equals_reference(problem, {"y": model.step(), "w1": leader.reduced})
+
+
+def test_refusals_come_before_any_gathering(device):
+    model = Model(exact_mlp(device), delay_wgrad_compute=True)
+    leader = distribute(model.mlp[2])
+    with pytest.raises(ValueError, match="delay_wgrad_compute: expected False with distributed"):
+        model.output()
+
+    model = Model(exact_mlp(device), main_grad=torch.float32)
+    other = distribute(model.mlp[2])
+    del model.mlp[2].weight1.main_grad
+    with pytest.raises(ValueError, match=r"weight1\.main_grad: expected a tensor"):
+        model.output()
+    assert not leader.log + other.log
