@@ -43,6 +43,19 @@ def test_bench_reports_consistent_figures(capsys, device):
         assert ours["kept_mib"] == (None if device.type == "cpu" else 2)
 
 
+def test_bench_compares_fused_with_unfused(capsys, device):
+    options = ["--device", device.type, "--fusion", "--rows", "16", "40", "--counts", "ragged"]
+    results = run_json(capsys, "bench", "4x8x64x128", *options, *QUICK)["results"]
+    assert [result["shape"]["mean_rows"] for result in results] == [16, 40]
+    for result in results:
+        assert 0 < result["error"] < 1e-2
+        assert len({(timing["path"], timing["weights"]) for timing in result["timings"]}) == 6
+        for timing in result["timings"]:
+            assert timing["step_ms"] == pytest.approx(timing["forward_ms"] + timing["backward_ms"])
+            assert (timing["host_us"] is None) == (device.type == "cpu")
+        assert min(result["bandwidths"].values()) > 0
+
+
 def test_bench_prints_a_table_apart_from_its_progress(capsys):
     assert cli.main(["bench", "2x8x8x8", "--device", "cpu", *QUICK]) == 0
     table, progress = capsys.readouterr()

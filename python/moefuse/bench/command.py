@@ -1,38 +1,17 @@
-"""The options, the course and the report of `moefuse bench`."""
+"""The options and the course of `moefuse bench`."""
 
 import argparse
 import json
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 
 import torch
 
 import moefuse
-from moefuse.bench import contenders, measure, workload
-from moefuse.bench.workload import DISTRIBUTIONS, SHAPES, Shape
+from moefuse.bench import contenders, fusion, measure, peers, workload
+from moefuse.bench.workload import DISTRIBUTIONS, FUSION_ROWS, SHAPES, Shape
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
-
-
-@dataclass(frozen=True)
-class Timing:
-    milliseconds: float
-    tflops: float
-    speedup: float
-    """How many times as fast moefuse is."""
-    kept_mib: float | None
-
-
-@dataclass(frozen=True)
-class Result:
-    shape: Shape
-    counts: str
-    error: float
-    timings: dict[str, Timing]
-
-
-class WrongResultError(Exception):
-    pass
 
 
 def _positive(text: str) -> int:
@@ -53,6 +32,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda, if there is one")
     parser.add_argument(
+        "--rows",
+        nargs="+",
+        type=_positive,
+        help="for each expert, in place of the shape's "
+        "(with --fusion, qwen3.5-ep32 has 2560, 4096 and 8192)",
+    )
+    against = parser.add_mutually_exclusive_group()
+    against.add_argument(
+        "--fusion",
+        action="store_true",
+        help="time moefuse.ops fused beside unfused, with packed and discrete weights",
+    )
+    against.add_argument(
         "--peers",
         nargs="*",
         choices=contenders.PEERS,
@@ -73,10 +65,12 @@ class Benchmark:
                 f"no kernels for {self.device}: {self.report.reason}; try --device cpu"
             )
         on_gpu = self.device.type == "cuda"
-        self.shapes = [
-            workload.parse_shape(text)
-            for text in arguments.shapes or ["qwen3.5-ep32" if on_gpu else "small"]
-        ]
+        self.fusion: bool = arguments.fusion
+        self.shapes: list[Shape] = []
+        for text in arguments.shapes or ["qwen3.5-ep32" if on_gpu else "small"]:
+            shape = workload.parse_shape(text)
+            usual = FUSION_ROWS.get(text, [shape.mean_rows]) if self.fusion else [shape.mean_rows]
+            self.shapes += [replace(shape, mean_rows=rows) for rows in arguments.rows or usual]
         self.dtype = _DTYPES[arguments.dtype]
         for shape in self.shapes:
             workload.require_room(shape, self.device, self.dtype)
@@ -92,31 +86,19 @@ class Benchmark:
                 f"got {self.peers}"
             )
 
-    def measure(self, shape: Shape, distribution: str) -> Result:
+    def measure(self, shape: Shape, distribution: str) -> peers.Result | fusion.Result:
         def progress(doing: str) -> None:
-            print(f"{shape.name}, {distribution}: {doing}", file=sys.stderr, flush=True)
+            print(
+                f"{shape.name} x {shape.mean_rows}, {distribution}: {doing}",
+                file=sys.stderr,
+                flush=True,
+            )
 
         progress("checking against FP64")
         work = workload.make_workload(shape, distribution, self.device, self.dtype)
-        field = {"moefuse": contenders.fused(work)}
-        error, limit = measure.worst_error(work, field["moefuse"]), measure.ERROR_LIMITS[self.dtype]
-        if not error <= limit:
-            raise WrongResultError(f"{shape}, {distribution}: error {error:.2g} is above {limit}")
-
-        for peer in self.peers:
-            progress(f"preparing {peer}")
-            field[peer] = contenders.PEERS[peer](work)
-            field[peer].step()
-        times = measure.median_times(field, self.device, self.trials, self.steps, progress)
-
-        timings = {}
-        for name, time in times.items():
-            kept = measure.kept_bytes(field[name], self.device)
-            kept_mib = None if kept is None else kept / 2**20
-            timings[name] = Timing(
-                time, shape.operations / time / 1e9, time / times["moefuse"], kept_mib
-            )
-        return Result(shape, distribution, error, timings)
+        if self.fusion:
+            return fusion.compare(work, self.trials, self.steps, progress)
+        return peers.compare(work, self.peers, self.trials, self.steps, progress)
 
     def setting(self) -> dict[str, object]:
         return {
@@ -131,29 +113,15 @@ class Benchmark:
         }
 
 
-def _table(result: Result) -> str:
-    lines = [
-        f"{result.shape}, {result.counts} counts (error against FP64: {result.error:.1e})",
-        f"  {'':10}{'ms/step':>9}{'TFLOP/s':>10}{'moefuse is':>12}{'MiB kept':>10}",
-    ]
-    for name, timing in result.timings.items():
-        kept = "-" if timing.kept_mib is None else f"{timing.kept_mib:.0f}"
-        lines.append(
-            f"  {name:10}{timing.milliseconds:9.2f}{timing.tflops:10.3g}"
-            f"{timing.speedup:11.2f}x{kept:>10}"
-        )
-    return "\n".join(lines)
-
-
 def run(arguments: argparse.Namespace) -> int:
     benchmark = Benchmark(arguments)
     results = []
     try:
         for shape in benchmark.shapes:
-            if "compiled" in benchmark.peers:
+            if "compiled" in benchmark.peers and not benchmark.fusion:
                 torch.compiler.reset()  # or many shapes would pass the limit on recompiles
             results += [benchmark.measure(shape, counts) for counts in arguments.counts]
-    except WrongResultError as error:
+    except measure.WrongResultError as error:
         print(f"moefuse: wrong result on {error}", file=sys.stderr)
         return 1
 
@@ -162,5 +130,5 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps({**setting, "results": [asdict(result) for result in results]}, indent=2))
     else:
         heading = ", ".join(f"{key} {value}" for key, value in setting.items())
-        print(heading, *map(_table, results), sep="\n\n")
+        print(heading, *results, sep="\n\n")
     return 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,8 @@ from moefuse.bench.workload import Workload
 
 @dataclass(frozen=True)
 class Contender:
-    step: Callable[[], Sequence[Tensor]]
-    """Returns y, then the gradients of the workload's inputs."""
+    step: Callable[[], Sequence[Any]]
+    """Returns y, then the gradients of the workload's inputs. Those of weights may be lists."""
     forward: Callable[[], Tensor] | None = None
     """None if the contender is a yardstick and no layer."""
 

@@ -1,20 +1,39 @@
 """A step's error, time and memory."""
 
+import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 import torch
 
 from moefuse.bench.contenders import Contender, scaled_swiglu
 from moefuse.bench.workload import Workload
 
-ERROR_LIMITS = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
+_ERROR_LIMITS = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
+
+Key = TypeVar("Key")
+Progress = Callable[[str], None]
 
 
-def worst_error(work: Workload, contender: Contender) -> float:
+class WrongResultError(Exception):
+    pass
+
+
+def checked_error(work: Workload, contender: Contender, label: str) -> float:
+    error, limit = _worst_error(work, contender), _ERROR_LIMITS[work.x.dtype]
+    if not error <= limit:
+        raise WrongResultError(
+            f"{work.shape}, {work.distribution}, {label}: error {error:.2g} is above {limit}"
+        )
+    return error
+
+
+def _worst_error(work: Workload, contender: Contender) -> float:
     """The largest relative L2 error against FP64, over experts, y and the four gradients."""
-    y, dx, dw1, dw2, dprobs = (result.detach() for result in contender.step())
+    y, dx, dw1, dw2, dprobs = contender.step()
 
     def errors() -> Iterator[torch.Tensor]:
         end = 0
@@ -24,7 +43,7 @@ def worst_error(work: Workload, contender: Contender) -> float:
             x, w1, w2, probs = leaves = [part.detach().double().requires_grad_() for part in own]
             exact_y = scaled_swiglu(x @ w1.T, probs) @ w2.T
             exact = exact_y.detach(), *torch.autograd.grad(exact_y, leaves, work.dy[rows].double())
-            actual = y[rows], dx[rows], dw1[expert], dw2[expert], dprobs[rows]
+            actual = y[rows].detach(), dx[rows], dw1[expert], dw2[expert], dprobs[rows]
             norms = [part.norm() for part in exact]
             # Each dprob is a sum whose terms may cancel, so a few rows alone set no fair scale.
             norms[-1] = (
@@ -45,38 +64,68 @@ def kept_bytes(contender: Contender, device: torch.device) -> int | None:
     return torch.cuda.memory_allocated(device) - before - y.nbytes
 
 
-def _milliseconds_per_step(contender: Contender, steps: int, device: torch.device) -> float:
-    if device.type == "cpu":
-        begin = time.perf_counter()
-        for _ in range(steps):
-            contender.step()
-        return (time.perf_counter() - begin) * 1e3 / steps
+class Stopwatch:
+    """Moments in the device's own work: CUDA events on a GPU, and the clock on the CPU."""
 
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    stream = torch.cuda.current_stream(device)
-    start.record(stream)
-    for _ in range(steps):
-        contender.step()
-    end.record(stream)
-    end.synchronize()
-    return float(start.elapsed_time(end)) / steps
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.events: list[torch.cuda.Event] = []
+        self.seconds: list[float] = []
+
+    def mark(self) -> None:
+        if self.device.type == "cpu":
+            self.seconds.append(time.perf_counter())
+        else:
+            self.events.append(torch.cuda.Event(enable_timing=True))
+            self.events[-1].record(torch.cuda.current_stream(self.device))
+
+    def laps(self) -> list[float]:
+        """Milliseconds between consecutive marks."""
+        if not self.events:
+            return [(end - begin) * 1e3 for begin, end in itertools.pairwise(self.seconds)]
+        self.events[-1].synchronize()
+        return [begin.elapsed_time(end) for begin, end in itertools.pairwise(self.events)]
+
+
+def milliseconds_per_call(call: Callable[[], object], calls: int, device: torch.device) -> float:
+    stopwatch = Stopwatch(device)
+    stopwatch.mark()
+    for _ in range(calls):
+        call()
+    stopwatch.mark()
+    return stopwatch.laps()[0] / calls
+
+
+def medians_in_turns(
+    measurements: Mapping[Key, Callable[[], Sequence[float]]], trials: int, progress: Progress
+) -> dict[Key, list[float]]:
+    """The median of each figure that each measurement gives.
+
+    A GPU at its power limit runs faster after a lighter load, so they take turns trial by trial,
+    forwards and backwards in alternation, after one round that does not count.
+    """
+    figures: dict[Key, list[Sequence[float]]] = {key: [] for key in measurements}
+    for trial in range(trials + 1):
+        progress(f"trial {trial} of {trials}" if trial else "warming up")
+        for key in reversed(figures) if trial % 2 else figures:
+            figures[key].append(measurements[key]())
+    return {
+        key: [statistics.median(values) for values in zip(*rounds[1:], strict=True)]
+        for key, rounds in figures.items()
+    }
 
 
 def median_times(
-    contenders: Mapping[str, Contender],
+    calls: Mapping[Key, Callable[[], object]],
     device: torch.device,
     trials: int,
     steps: int,
-    progress: Callable[[str], None],
-) -> dict[str, float]:
-    """Milliseconds per step.
+    progress: Progress,
+) -> dict[Key, float]:
+    """Milliseconds per call."""
 
-    A GPU at its power limit runs faster after a lighter load, so the contenders take turns trial
-    by trial, forwards and backwards in alternation, after one round that does not count.
-    """
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    for trial in range(trials + 1):
-        progress(f"trial {trial} of {trials}" if trial else "warming up")
-        for name in reversed(times) if trial % 2 else times:
-            times[name].append(_milliseconds_per_step(contenders[name], steps, device))
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    def measure(call: Callable[[], object]) -> Sequence[float]:
+        return [milliseconds_per_call(call, steps, device)]
+
+    turns = {key: partial(measure, call) for key, call in calls.items()}
+    return {key: times[0] for key, times in medians_in_turns(turns, trials, progress).items()}

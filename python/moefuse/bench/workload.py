@@ -41,6 +41,7 @@ SHAPES = {
         Shape("small", 8, 256, 512, 256),
     )
 }
+FUSION_ROWS = {"qwen3.5-ep32": (2560, 4096, 8192)}
 DISTRIBUTIONS = ("even", "ragged", "skewed")
 
 
@@ -85,6 +86,7 @@ def make_counts(shape: Shape, distribution: str) -> list[int]:
 @dataclass(frozen=True)
 class Workload:
     shape: Shape
+    distribution: str
     counts: list[int]
     x: torch.Tensor
     w1: torch.Tensor
@@ -110,6 +112,7 @@ def make_workload(
     experts, rows, hidden, width = shape.experts, shape.rows, shape.hidden, shape.expert_size
     return Workload(
         shape,
+        distribution,
         make_counts(shape, distribution),
         x=normal(rows, hidden).requires_grad_(),
         w1=normal(experts, 2 * width, hidden, scale=hidden**-0.5).requires_grad_(),

@@ -1,0 +1,205 @@
+"""moefuse.ops fused, beside the same ops called one by one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import moefuse
+from moefuse import _operators
+from moefuse.bench import measure
+from moefuse.bench.contenders import Contender
+from moefuse.bench.workload import Shape, Workload
+
+_PATHS = ("fused", "unfused")
+_WEIGHTS = ("packed", "discrete", "main_grad")  # the last are discrete, with FP32 main_grad
+_COPY_BYTES = 2**29  # far beyond any cache
+
+
+@dataclass(frozen=True)
+class Timing:
+    path: str
+    weights: str
+    forward_ms: float
+    backward_ms: float
+    step_ms: float
+    host_us: float | None
+    """How long a forward call takes to return. None on the CPU, where it does the work."""
+
+
+@dataclass(frozen=True)
+class Bandwidths:
+    """GB/s read and written, by the unfused activation's kernels and by a plain copy."""
+
+    forward: float
+    backward: float
+    copy: float
+
+
+@dataclass(frozen=True)
+class Result:
+    shape: Shape
+    counts: str
+    error: float
+    timings: list[Timing]
+    bandwidths: Bandwidths
+
+    def __str__(self) -> str:
+        lines = [
+            f"{self.shape}, {self.counts} counts (error against FP64: {self.error:.1e})",
+            f"  {'ms':20}{'forward':>9}{'backward':>10}{'step':>9}{'fused is':>10}{'host us':>9}",
+        ]
+        fused = {row.weights: row.step_ms for row in self.timings if row.path == "fused"}
+        for row in self.timings:
+            host = "-" if row.host_us is None else f"{row.host_us:.0f}"
+            lines.append(
+                f"  {row.weights:11}{row.path:9}{row.forward_ms:9.2f}{row.backward_ms:10.2f}"
+                f"{row.step_ms:9.2f}{row.step_ms / fused[row.weights]:9.2f}x{host:>9}"
+            )
+        rates = self.bandwidths
+        return "\n".join(
+            [
+                *lines,
+                f"  discrete takes {fused['discrete'] / fused['packed']:.1%} of packed's time",
+                f"  the unfused activation reaches {rates.forward / rates.copy:.0%} forward and "
+                f"{rates.backward / rates.copy:.0%} backward of a copy's {rates.copy:.0f} GB/s",
+            ]
+        )
+
+
+def _linear(packed: Tensor, layout: str) -> "moefuse.ops.GroupedLinear":
+    experts, outputs, inputs = packed.shape
+    op = moefuse.ops.GroupedLinear(
+        experts,
+        inputs,
+        outputs,
+        bias=False,
+        device="meta",
+        single_grouped_weight=layout == "packed",
+        accumulate_into_main_grad=layout == "main_grad",
+    )
+    values = [packed] if layout == "packed" else [matrix.clone() for matrix in packed.detach()]
+    for name, value in zip(dict(op.named_parameters()), values, strict=True):
+        weight: Any = nn.Parameter(value.detach())
+        if layout == "main_grad":
+            weight.main_grad = torch.zeros_like(value, dtype=torch.float32)
+        setattr(op, name, weight)
+    return op
+
+
+class _Layer:
+    def __init__(self, work: Workload, mlp: "moefuse.ops.Sequential", path: str) -> None:
+        self.work, self.mlp, self.path = work, mlp, path
+        self.ops = tuple(mlp)
+        self.counts = torch.tensor(work.counts, device=work.x.device)
+        self.leaves = [work.x, work.probs, *mlp.parameters()]
+
+    def forward(self) -> Any:
+        x, probs, counts = self.work.x, self.work.probs, self.counts
+        if self.path == "fused":
+            return self.mlp(x, counts, probs, counts)
+        fc1, activation, fc2 = self.ops
+        return fc2(activation(fc1(x, counts), probs), counts)
+
+    def backward(self, y: Tensor) -> Sequence[Any]:
+        return torch.autograd.grad(y, self.leaves, self.work.dy, allow_unused=True)
+
+    def results(self) -> Sequence[Any]:
+        """Of one step, as a Contender gives them."""
+        main_grads = [w.main_grad.zero_() for w in self.leaves if hasattr(w, "main_grad")]
+        y = self.forward()
+        dx, dprobs, *dws = self.backward(y)
+        dws = main_grads or ([*dws[0], *dws[1]] if dws[0].ndim == 3 else dws)
+        experts = self.work.shape.experts
+        return y, dx, dws[:experts], dws[experts:], dprobs
+
+    def time(self, steps: int) -> Sequence[float]:
+        """Milliseconds forward, backward and in all."""
+        stopwatch = measure.Stopwatch(self.work.x.device)
+        stopwatch.mark()
+        for _ in range(steps):
+            y = self.forward()
+            stopwatch.mark()
+            self.backward(y)
+            stopwatch.mark()
+            del y
+        laps = stopwatch.laps()
+        forward, backward = sum(laps[::2]) / steps, sum(laps[1::2]) / steps
+        return forward, backward, forward + backward
+
+    def time_on_host(self, calls: int) -> Sequence[float]:
+        """Microseconds for each of so many forward calls in a row, which the GPU trails."""
+        torch.cuda.synchronize(self.work.x.device)
+        return [measure.milliseconds_per_call(self.forward, calls, torch.device("cpu")) * 1e3]
+
+
+def _without_host_time(
+    call: Callable[[], object], calls: int, device: torch.device
+) -> Callable[[], object]:
+    """`calls` calls in one. A GPU would otherwise wait for Python between such short kernels."""
+
+    def repeat() -> None:
+        for _ in range(calls):
+            call()
+
+    if device.type == "cpu":
+        return repeat
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        repeat()
+    return graph.replay
+
+
+def _bandwidths(work: Workload, trials: int, steps: int) -> Bandwidths:
+    device, width, probs = work.x.device, work.shape.expert_size, work.probs.detach()
+    z = work.x.new_empty(len(work.x), 2 * width).normal_()
+    dh = work.x.new_empty(len(work.x), width).normal_()
+    inputs = z, probs, width, *moefuse.SwiGLU()._settings()
+    forward = partial(_operators.scaled_activation, *inputs)
+    backward = partial(_operators.scaled_activation_backward, dh, [True, True], *inputs)
+    source, target = z.new_empty(2, _COPY_BYTES // z.itemsize).normal_()
+
+    def copy() -> None:
+        for _ in range(steps):
+            target.copy_(source)
+
+    calls = {
+        "forward": _without_host_time(forward, steps, device),
+        "backward": _without_host_time(backward, steps, device),
+        "copy": copy,
+    }
+    moved = {
+        "forward": z.nbytes + dh.nbytes + probs.nbytes,
+        "backward": 2 * z.nbytes + dh.nbytes + 2 * probs.nbytes,
+        "copy": 2 * _COPY_BYTES,
+    }
+    times = measure.median_times(calls, device, trials, 1, lambda _: None)
+    return Bandwidths(**{name: moved[name] * steps / times[name] / 1e6 for name in calls})
+
+
+def compare(work: Workload, trials: int, steps: int, progress: measure.Progress) -> Result:
+    layers = {}
+    for layout in _WEIGHTS:
+        fc1, fc2 = _linear(work.w1, layout), _linear(work.w2, layout)
+        mlp = moefuse.ops.Sequential(fc1, moefuse.ops.ScaledSwiGLU(), fc2)
+        if not (report := mlp.fusion_report()).fused:
+            raise ValueError(f"the MLP does not fuse:\n{report}")
+        layers.update({(path, layout): _Layer(work, mlp, path) for path in _PATHS})
+    error = max(
+        measure.checked_error(work, Contender(layer.results), " ".join(key))
+        for key, layer in layers.items()
+    )
+
+    turns = {key: partial(layer.time, steps) for key, layer in layers.items()}
+    times = measure.medians_in_turns(turns, trials, progress)
+    turns = {key: partial(layer.time_on_host, steps) for key, layer in layers.items()}
+    on_host = measure.medians_in_turns(turns, trials, lambda _: None) if work.x.is_cuda else {}
+    timings = [
+        Timing(*key, forward, backward, step, on_host[key][0] if on_host else None)
+        for key, (forward, backward, step) in times.items()
+    ]
+    progress("timing the activation")
+    return Result(work.shape, work.distribution, error, timings, _bandwidths(work, trials, steps))
