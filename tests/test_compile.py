@@ -171,6 +171,20 @@ def test_selective_checkpointing(device, mode, saved, compiled, monkeypatch):
     assert_equals_reference(problem, {"y": y.detach(), **gradients_of(model, mode)})
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("mode", ["autograd", "main_grad"])
+def test_the_compilers_own_cuda_graphs(gpu, mode):
+    problem = exact_mlp(gpu, counts=[256] * 4)
+    model = Model(problem, **MODES[mode])
+    model.compile(fullgraph=True, mode="reduce-overhead")
+    for counts in ([256] * 4, [0, 1024, 0, 0], [1, 0, 127, 300], [5] * 4):
+        model.counts.copy_(torch.tensor(counts))
+        for leaf in (*model.parameters(), *model.inputs.values()):
+            leaf.grad, leaf.overwrite_main_grad = None, True
+        results = {"y": model.step(), **gradients_of(model, mode)}
+        assert_equals_reference(problem.with_counts(counts), results)
+
+
 def test_graphed_callables_follow_changed_counts(gpu, packed):
     problem = exact_mlp(gpu, counts=[256] * 4)
     model = Model(problem, packed=packed)

@@ -115,6 +115,7 @@ def test_built_by_appending(device):
     for op in s.mlp:
         mlp.append(op)
     assert operators_of(mlp, *s.inputs) == FUSED
+    assert operators_of(mlp[:1] + mlp[1:], *s.inputs) == FUSED
 
 
 def test_mismatched_widths_are_named(device):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import moefuse
 from judge import assert_same_bits
@@ -63,6 +64,31 @@ def test_zero_strides(problem):
     expanded = {name: tensor[:1].expand_as(tensor) for name, tensor in tensors.items()}
     dense = {name: tensor.contiguous() for name, tensor in expanded.items()}
     assert_same_bits(problem.replace(**expanded).run(), problem.replace(**dense).run())
+
+
+def test_scales_that_are_negated_lazily(problem):
+    scales = problem.tensors["bias_scale"]
+    lazy = torch.complex(scales, -scales).conj().imag
+    assert lazy.is_neg()
+    assert_same_bits(problem.replace(bias_scale=lazy).run(), problem.run())
+
+
+def test_a_tensor_subclass_gets_its_say(device):
+    """As the result of an asynchronous collective does, to wait for it."""
+
+    class Pending(torch.Tensor):
+        def __new__(cls, value):
+            wrapper = cls._make_wrapper_subclass(cls, value.shape, dtype=value.dtype, device=device)
+            wrapper.value = value
+            return wrapper
+
+        @classmethod
+        def __torch_dispatch__(cls, operator, types, arguments=(), keywords=None):
+            return operator(*tree_map_only(cls, lambda pending: pending.value, arguments))
+
+    problem = mlp_problem(device, torch.bfloat16, COUNTS, 72, 40)
+    for name, tensor in problem.tensors.items():
+        assert torch.equal(problem.forward(**{name: Pending(tensor)}), problem.forward())
 
 
 def test_backward_of_a_sum(problem):

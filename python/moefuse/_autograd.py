@@ -23,17 +23,14 @@ Sink = Callable[[Tensor, Tensor, Tensor], Gradients]
 class WeightManager:
     """How a layer gets one weight, and where its gradient goes: here, simply to autograd."""
 
-    def for_forward(self, leaves: Weights, dtype: torch.dtype) -> Weights:
-        """From the tensors that autograd differentiates, those that the kernels read."""
-        return leaves
-
-    def to_keep(self, weights: Weights) -> Weights:
-        return weights
+    def for_forward(self, leaves: Weights, dtype: torch.dtype) -> tuple[Weights, Weights]:
+        """From the tensors that autograd differentiates: those to read, and those to keep."""
+        return leaves, leaves
 
     def for_backward(self, kept: Weights, dtype: torch.dtype) -> Weights:
         return kept
 
-    def open_sink(self) -> Sink | None:
+    def open_sink(self, kept: Weights) -> Sink | None:
         """None to have the layer compute the gradient. Raises before anything is written."""
         return None
 
@@ -50,9 +47,7 @@ class Options(NamedTuple):
     grad_input: Tensor | None = None
 
 
-PLAIN = Options()
-
-
+_PLAIN = Options()
 _ORDINARY_TYPES = frozenset([Tensor, Parameter, type(None)])
 
 
@@ -141,7 +136,7 @@ class GroupedLinear(torch.autograd.Function):
         bias_scale: Tensor | None,
         *leaves: Tensor,
     ) -> Any:
-        w = options.first.for_forward(list(leaves), x.dtype)
+        w, kept = options.first.for_forward(list(leaves), x.dtype)
         tensors = x, counts, bias, bias_scale
         if options.output is None:
             y = _kernel_or_operator(_operators.grouped_linear, _passes.linear, (*tensors, *w))(
@@ -149,7 +144,7 @@ class GroupedLinear(torch.autograd.Function):
             )
         else:
             y = _into(options.output, lambda target: _passes.linear(*tensors, w, y=target))
-        ctx.save_for_backward(*tensors, *options.first.to_keep(w))
+        ctx.save_for_backward(*tensors, *kept)
         ctx.options = options
         return y
 
@@ -158,7 +153,7 @@ class GroupedLinear(torch.autograd.Function):
         x, counts, bias, bias_scale, *kept = ctx.saved_tensors
         _, needs_dx, _, needs_dbias, needs_dscale, *needs_dw = ctx.needs_input_grad
         manager = ctx.options.first
-        sink = manager.open_sink() if any(needs_dw) else None
+        sink = manager.open_sink(kept) if any(needs_dw) else None
         w = manager.for_backward(kept, x.dtype)
 
         wanted = [needs_dx, needs_dbias, needs_dscale, any(needs_dw) and sink is None]
@@ -197,7 +192,8 @@ class GroupedMlp(torch.autograd.Function):
         keep_z, leaves, settings, (first, second, output, _) = ctx.call = call
         others, w1, w1_up, w2 = _split(tensors, (6, *leaves))
         dtype = others[0].dtype
-        w1, w2 = first.for_forward(w1, dtype), second.for_forward(w2, dtype)
+        w1, kept1 = first.for_forward(w1, dtype)
+        w2, kept2 = second.for_forward(w2, dtype)
         inputs = *others, w1, w1_up, w2, *settings
         if output is None:
             y, z = _kernel_or_operator(_operators.grouped_mlp, _passes.mlp, tensors)(
@@ -206,9 +202,8 @@ class GroupedMlp(torch.autograd.Function):
         else:
             y, z = _into(output, lambda target: _passes.mlp(keep_z, *inputs, y=target))
 
-        w1, w2 = first.to_keep(w1), second.to_keep(w2)
-        ctx.save_for_backward(z, *others, *w1, *w1_up, *w2)
-        ctx.kept_sizes = len(w1), len(w1_up), len(w2)
+        ctx.save_for_backward(z, *others, *kept1, *w1_up, *kept2)
+        ctx.kept_sizes = len(kept1), len(w1_up), len(kept2)
         ctx.mark_non_differentiable(z)
         ctx.set_materialize_grads(False)  # or autograd would make zeros the size of z
         return y, z
@@ -218,13 +213,13 @@ class GroupedMlp(torch.autograd.Function):
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
         _, leaves, settings, (first, second, _, grad_input) = ctx.call
-        (z,), others, w1, w1_up, w2 = _split(ctx.saved_tensors, (1, 6, *ctx.kept_sizes))
+        (z,), others, kept1, w1_up, kept2 = _split(ctx.saved_tensors, (1, 6, *ctx.kept_sizes))
         x, counts = others[:2]
         (_, needs_dx, _, *needs_others), *by_leaf = _split(ctx.needs_input_grad, (7, *leaves))
         needs_dw1, needs_dup, needs_dw2 = (any(needs) for needs in by_leaf)
-        sink2 = second.open_sink() if needs_dw2 else None
-        sink1 = first.open_sink() if needs_dw1 else None
-        w2, w1 = second.for_backward(w2, x.dtype), first.for_backward(w1, x.dtype)
+        sink2 = second.open_sink(kept2) if needs_dw2 else None
+        sink1 = first.open_sink(kept1) if needs_dw1 else None
+        w2, w1 = second.for_backward(kept2, x.dtype), first.for_backward(kept1, x.dtype)
 
         # A sink takes the operands of a weight gradient, dz or h, in place of the gradient.
         wanted = [needs_dx, *needs_others]
@@ -243,9 +238,7 @@ class GroupedMlp(torch.autograd.Function):
         return None, dx, None, *other_gradients, *dw1s, *dups, *dw2s
 
 
-def _is_traced(options: Options) -> bool:
-    """Whether torch.compile should record the operator, and find its derivative through that."""
-    return options is PLAIN and is_dynamo_compiling()
+# Unless there are options, torch.compile records just the operator, and later finds its derivative.
 
 
 def linear(
@@ -255,24 +248,24 @@ def linear(
     bias_scale: Tensor | None,
     w: Weights,
     *,
-    options: Options = PLAIN,
+    options: Options | None = None,
 ) -> Any:
-    if _is_traced(options):
+    if options is None and is_dynamo_compiling():
         return _operators.grouped_linear(x, counts, bias, bias_scale, w)
-    return _apply(GroupedLinear, options, x, counts, bias, bias_scale, *w)
+    return _apply(GroupedLinear, options or _PLAIN, x, counts, bias, bias_scale, *w)
 
 
 def activation(x: Tensor, probs: Tensor | None, *settings: float) -> Any:
-    if _is_traced(PLAIN):
+    if is_dynamo_compiling():
         return _operators.scaled_activation(x, probs, *settings)
     return _apply(ScaledActivation, x, probs, settings)
 
 
-def mlp(keep_z: bool, *inputs: Any, options: Options = PLAIN) -> Any:
-    if _is_traced(options):
+def mlp(keep_z: bool, *inputs: Any, options: Options | None = None) -> Any:
+    if options is None and is_dynamo_compiling():
         return _operators.grouped_mlp(keep_z, *inputs)
     w1, w1_up, w2 = inputs[6:9]
-    call = keep_z, (len(w1), len(w1_up), len(w2)), inputs[9:], options
+    call = keep_z, (len(w1), len(w1_up), len(w2)), inputs[9:], options or _PLAIN
     return _apply(GroupedMlp, call, *inputs[:6], *w1, *w1_up, *w2)
 
 

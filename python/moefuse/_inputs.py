@@ -63,6 +63,8 @@ def per_row(name: str, values: Tensor | None, x: Tensor) -> Tensor | None:
     if values is None:
         return None
     check_tensor(name, values, x)
+    if not torch.compiler.is_dynamo_compiling() and values.is_neg():
+        values = values.resolve_neg()  # its memory holds the opposite values
     if values.ndim == 1 and x.ndim == 2 and values.shape[0] == x.shape[0]:
         return values
     leading = tuple(x.shape)[:-1]

@@ -35,10 +35,11 @@ class Local(WeightManager):
                 "got ones computed from other tensors"
             )
 
-    def for_forward(self, leaves: Weights, dtype: torch.dtype) -> Weights:
-        return _inputs.cast_all(leaves, dtype)
+    def for_forward(self, leaves: Weights, dtype: torch.dtype) -> tuple[Weights, Weights]:
+        weights = _inputs.cast_all(leaves, dtype)
+        return weights, weights
 
-    def open_sink(self) -> Sink:
+    def open_sink(self, kept: Weights) -> Sink:
         into_main_grad = self.op.accumulate_into_main_grad
         main_grads = _main_grad.targets(self._named()) if into_main_grad else None
 
@@ -67,12 +68,16 @@ class Compiled(Local):
     all layers can share one graph, and a last leaf, so that its gradient keeps the call alive.
     """
 
-    def for_forward(self, leaves: Weights, dtype: torch.dtype) -> Weights:
-        return super().for_forward(leaves[:-1], dtype)
+    def for_forward(self, leaves: Weights, dtype: torch.dtype) -> tuple[Weights, Weights]:
+        weights = _inputs.cast_all(leaves[:-1], dtype)
+        return weights, [*weights, leaves[-1]]
 
-    def open_sink(self) -> Sink:
+    def for_backward(self, kept: Weights, dtype: torch.dtype) -> Weights:
+        return kept[:-1]
+
+    def open_sink(self, kept: Weights) -> Sink:
         def sink(*operands: Tensor) -> Gradients:
-            return [*self._in_place_of_gradients(), _redeem(*operands, self.op._ticket)]
+            return [*self._in_place_of_gradients(), _redeem(*operands, kept[-1])]
 
         return sink
 
@@ -89,7 +94,7 @@ def _run_sink(x: Tensor, dy: Tensor, counts: Tensor, ticket: Tensor) -> Tensor:
     op = _ticket_holders[int(ticket.item())]
     if op.delay_wgrad_compute:  # the graph reuses its buffers as soon as this returns
         x, dy, counts = x.clone(), dy.clone(), counts.clone()
-    Local(op, op._weights()).open_sink()(x, dy, counts)
+    Local(op, op._weights()).open_sink([])(x, dy, counts)
     return torch.zeros_like(ticket)
 
 
@@ -118,11 +123,8 @@ class Distributed(WeightManager):
             for name, shard in zip(self.op._weight_names, self.shards, strict=True):
                 _main_grad.require(name, shard)
 
-    def for_forward(self, leaves: Weights, dtype: torch.dtype) -> Weights:
-        return self._plain(self.leader.materialize_group_for_forward(), dtype)
-
-    def to_keep(self, weights: Weights) -> Weights:
-        return []
+    def for_forward(self, leaves: Weights, dtype: torch.dtype) -> tuple[Weights, Weights]:
+        return self._plain(self.leader.materialize_group_for_forward(), dtype), []
 
     def for_backward(self, kept: Weights, dtype: torch.dtype) -> Weights:
         return self._plain(self.leader.materialize_group_for_backward(), dtype)
@@ -132,7 +134,7 @@ class Distributed(WeightManager):
         weights = [gathered] if isinstance(gathered, Tensor) else gathered
         return _inputs.cast_all([weight.detach().as_subclass(Tensor) for weight in weights], dtype)
 
-    def open_sink(self) -> Sink:
+    def open_sink(self, kept: Weights) -> Sink:
         self.check()
         main_grad = getattr(self.leader, "main_grad", None)
         dtype = (self.leader if main_grad is None else main_grad).dtype

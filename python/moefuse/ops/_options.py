@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from moefuse import _layouts
-from moefuse._autograd import BY_AUTOGRAD, PLAIN, Options, WeightManager
+from moefuse._autograd import BY_AUTOGRAD, Options, WeightManager
 from moefuse.ops._managers import Distributed
 
 
@@ -54,11 +54,11 @@ def make(
     second: WeightManager,
     output: Tensor | None,
     grad_input: Tensor | None,
-) -> tuple[Tensor, Options]:
+) -> tuple[Tensor, Options | None]:
     """`x` is `input` as rows of the compute type, and `width` the output's. Returns x to use."""
     if output is not None or grad_input is not None:
         return _check_buffers(Options(first, second, output, grad_input), input, x, width)  # type: ignore[no-any-return]
-    return x, PLAIN if first is BY_AUTOGRAD and second is BY_AUTOGRAD else Options(first, second)
+    return x, None if first is BY_AUTOGRAD and second is BY_AUTOGRAD else Options(first, second)
 
 
 @torch.compiler.disable(reason="moefuse takes buffers and distributed weights in eager mode only")  # type: ignore[untyped-decorator]
@@ -66,8 +66,8 @@ def _run_eagerly(layer: Callable[..., Any], options: Options, *arguments: Any) -
     return layer(*arguments, options=options)
 
 
-def run(layer: Callable[..., Any], options: Options, *arguments: Any) -> Any:
-    if options is not PLAIN and (
+def run(layer: Callable[..., Any], options: Options | None, *arguments: Any) -> Any:
+    if options is not None and (
         options.output is not None
         or options.grad_input is not None
         or isinstance(options.first, Distributed)

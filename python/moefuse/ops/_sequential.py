@@ -1,7 +1,7 @@
 """A chain of modules that fuses the ops among them."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -26,6 +26,9 @@ class Sequential(nn.Sequential):
         is_named = len(modules) == 1 and isinstance(modules[0], Mapping)
         super().__init__(*([OrderedDict(modules[0])] if is_named else modules))
         self._chain = Chain([])
+
+    def __add__(self, other: Iterable[nn.Module]) -> "Sequential":
+        return Sequential(*self, *other)
 
     def _current_chain(self) -> Chain:
         modules = list(self._modules.items())
