@@ -206,6 +206,7 @@ BAD_BUFFERS = [
 @pytest.mark.parametrize(("spoil", "error", "message"), BAD_BUFFERS)
 def test_a_bad_buffer_is_named_in_forward(device, fused, spoil, error, message):
     model = Model(exact_mlp(device), fused=fused, main_grad=F32)
+    model.output()
     weight = model.mlp[0].weight1
     weight.main_grad = spoil(weight.main_grad)
     with pytest.raises(error, match=re.escape(message)):

@@ -52,8 +52,8 @@ _ORDINARY_TYPES = frozenset([Tensor, Parameter, type(None)])
 
 
 def _kernel_or_operator(operator: Any, kernel: Callable[..., Any], tensors: Sequence[Any]) -> Any:
-    """The dispatcher takes longer than all of a pass's launches, so it is called only when a
-    compiler, a dispatch mode or a tensor subclass has something to say."""
+    """On discrete weights the dispatcher takes longer than all of a pass's launches. So it is
+    called only when a compiler, a dispatch mode or a tensor subclass has something to say."""
     if is_dynamo_compiling():
         return operator
     ordinary = _ORDINARY_TYPES.issuperset(map(type, tensors)) and not tensors[0].is_meta
@@ -139,9 +139,8 @@ class GroupedLinear(torch.autograd.Function):
         w, kept = options.first.for_forward(list(leaves), x.dtype)
         tensors = x, counts, bias, bias_scale
         if options.output is None:
-            y = _kernel_or_operator(_operators.grouped_linear, _passes.linear, (*tensors, *w))(
-                *tensors, w
-            )
+            run = _kernel_or_operator(_operators.grouped_linear, _passes.linear, (*tensors, *w))
+            y = run(*tensors, w)
         else:
             y = _into(options.output, lambda target: _passes.linear(*tensors, w, y=target))
         ctx.save_for_backward(*tensors, *kept)
@@ -196,9 +195,8 @@ class GroupedMlp(torch.autograd.Function):
         w2, kept2 = second.for_forward(w2, dtype)
         inputs = *others, w1, w1_up, w2, *settings
         if output is None:
-            y, z = _kernel_or_operator(_operators.grouped_mlp, _passes.mlp, tensors)(
-                keep_z, *inputs
-            )
+            run = _kernel_or_operator(_operators.grouped_mlp, _passes.mlp, tensors)
+            y, z = run(keep_z, *inputs)
         else:
             y, z = _into(output, lambda target: _passes.mlp(keep_z, *inputs, y=target))
 
@@ -270,9 +268,10 @@ def mlp(keep_z: bool, *inputs: Any, options: Options | None = None) -> Any:
 
 
 def needs_z(*differentiated_through_z: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in differentiated_through_z
-    )
+    for tensor in differentiated_through_z:
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 _operators.registry.impl(_operators.grouped_linear, linear, "Autograd")

@@ -58,6 +58,7 @@ def views(fields: Sequence[str], tensors: Mapping[str, Tensor]) -> bytes:
 
 def imagined(shape: Sequence[int], dtype: torch.dtype, device: int) -> bytes:
     """A contiguous tensor that does not exist, for a query: those read no matrix."""
+    _require_known_dtype("x", dtype)
     strides = torch.empty(shape, device="meta").stride()
     header = _layouts.VECTOR_BYTES, _DTYPES[dtype], device, len(shape)
     return TENSORS[min(len(shape), MAX_RANK)].pack(
@@ -125,9 +126,9 @@ def _copy_awkward(operands: Mapping[str, Any], query: Entry) -> dict[str, Any]:
     tensors = {name: t for name, t in operands.items() if isinstance(t, Tensor)}
     weights = {name: w for name, w in operands.items() if isinstance(w, list)}
     for name, tensor in tensors.items():
-        _require_known_dtype(name, tensor)
+        _require_known_dtype(name, tensor.dtype)
     for name, matrices in weights.items():
-        _require_known_dtype(name, matrices[0])
+        _require_known_dtype(name, matrices[0].dtype)
         _require_alike(name, matrices)
 
     def stand_in(shape: Sequence[int], like: Tensor) -> bytes:
@@ -154,10 +155,10 @@ def _copy_awkward(operands: Mapping[str, Any], query: Entry) -> dict[str, Any]:
     }
 
 
-def _require_known_dtype(name: str, tensor: Tensor) -> None:
-    if tensor.dtype not in _DTYPES:
+def _require_known_dtype(name: str, dtype: torch.dtype) -> None:
+    if dtype not in _DTYPES:
         expected = "int32 or int64" if name == "counts" else "a floating type of 16 bits or more"
-        raise TypeError(f"{name}: expected {expected}, got {tensor.dtype}")
+        raise TypeError(f"{name}: expected {expected}, got {dtype}")
 
 
 def _require_alike(name: str, matrices: Weights) -> None:

@@ -81,8 +81,9 @@ struct Factor {
     }
     for (int output = 0; output < padded; ++output) {
       if (output == outputs.size) line.fill(0.0F);
-      if (output < outputs.size)
+      if (output < outputs.size) {
         widen(call.dtype, stored, outputs.begin + output, depth, line.data());
+      }
       for (int k = 0; k < depth.size; ++k) *place(output, k) = line[k];
     }
   }
@@ -124,7 +125,10 @@ void add_bias(const Bias& bias, const Segment& segment, Range columns, Scratch& 
 void store_gradient(const WeightGradient& dw, const Matrix& target, Range rows, Range columns,
                     Scratch& scratch) {
   const bool transposed = dw.matrices.transposed;
-  if (!transposed && !dw.accumulate) return scratch.store_sums(dw.dtype, target, rows, columns);
+  if (!transposed && !dw.accumulate) {
+    scratch.store_sums(dw.dtype, target, rows, columns);
+    return;
+  }
   const Range lines = transposed ? columns : rows;
   const Range along = transposed ? rows : columns;
   for (int line = 0; line < lines.size; ++line) {
@@ -168,7 +172,10 @@ void multiply_rows(const Call& call, const Matrix& x, const Weights& w, const Bi
 
 void linear(const Call& call, const Matrix& x, const Weights& w, const Bias& bias,
             const Matrix& y) {
-  if (w.side_by_side) return multiply_rows(call, x, w, bias, y);
+  if (w.side_by_side) {
+    multiply_rows(call, x, w, bias, y);
+    return;
+  }
   const int outputs = w.parts[0].rows();
   for (int part = 0; part < w.part_count(); ++part) {
     const auto of_part = [&](const Matrix& matrix) {

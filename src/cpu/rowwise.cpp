@@ -34,7 +34,7 @@ struct WideRow {
   template <class Body>
   void for_each_activation(GateLayout layout, Body body) {
     if (z.size() == h.size()) {
-      float no_up = 0.0F;
+      float no_up = 0.0F;  // NOLINT(misc-const-correctness): the backward pass writes to it
       for (std::size_t i = 0; i < h.size(); ++i) body(z[i], no_up, h[i]);
       return;
     }

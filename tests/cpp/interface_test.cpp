@@ -124,7 +124,7 @@ TEST_F(Interface, MlpStep) {
 }
 
 TEST_F(Interface, DiscreteWeightsAreReadThroughTheirAddresses) {
-  Filled ones({kWidth, kWidth}, 1);
+  const Filled ones({kWidth, kWidth}, 1);
   std::array<void*, kExperts> addresses{ones.view.data, ones.view.data, w2.view.data};
   linear.w.data = nullptr;
   linear.w.experts = addresses.data();

@@ -1,5 +1,7 @@
 """moefuse.ops fused, beside the same ops called one by one."""
 
+import statistics
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -131,9 +133,15 @@ class _Layer:
         return forward, backward, forward + backward
 
     def time_on_host(self, calls: int) -> Sequence[float]:
-        """Microseconds for each of so many forward calls in a row, which the GPU trails."""
+        """Microseconds until a forward call returns, among so many in a row."""
         torch.cuda.synchronize(self.work.x.device)
-        return [measure.milliseconds_per_call(self.forward, calls, torch.device("cpu")) * 1e3]
+        times = []
+        for _ in range(calls):
+            begin = time.perf_counter()
+            y = self.forward()
+            times.append(time.perf_counter() - begin)
+            del y  # in training, the backward pass frees the graph
+        return [statistics.median(times) * 1e6]
 
 
 def _without_host_time(

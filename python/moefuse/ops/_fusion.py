@@ -141,7 +141,7 @@ def run_fused(
     dtype, w1, manager1, b1 = fc1._operands(input, autocast_dtype)
     _, w2, manager2, b2 = fc2._operands(input, autocast_dtype)
     counts, probs = fc1._counts(split_sizes, input), _inputs.per_row("scales", probs, input)
-    bias_scale = _inputs.per_row("scales", scales[0], input) if scales else None
+    bias_scale = fc2._bias_scale(scales[0], input) if scales else None
     if bias_scale is probs and probs is not None and torch.compiler.is_dynamo_compiling():
         bias_scale = probs.view_as(probs)  # an autograd function is traced on distinct tensors only
 

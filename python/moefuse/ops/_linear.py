@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +14,8 @@ from moefuse.ops import _managers, _options
 from moefuse.ops._delayed import PendingGradient
 from moefuse.ops._parameters import Device, GroupedParameters
 
-
-class Operands(NamedTuple):
-    """A GroupedLinear's share of a call, whether that is its own or a fused MLP's."""
-
-    dtype: torch.dtype
-    leaves: list[Tensor]
-    manager: WeightManager
-    bias: Tensor | None
+Operands = tuple[torch.dtype, list[Tensor], WeightManager, Tensor | None]
+"""An op's share of a call, fused or not: compute type, weight leaves, their manager, and bias."""
 
 
 class GroupedLinear(GroupedParameters):
@@ -67,6 +61,7 @@ class GroupedLinear(GroupedParameters):
         self.num_extra_inputs = 2 if self.scale_bias else 1
         self._pending: deque[PendingGradient] = deque()
         self._wgrad_hooks: list[Callable[[], object]] = []
+        self._checked_main_grads: list[int] = []
         self._ticket = _managers.issue_ticket(self)
 
     def extra_repr(self) -> str:
@@ -82,21 +77,15 @@ class GroupedLinear(GroupedParameters):
         grad_input: Tensor | None = None,
     ) -> Tensor:
         """`output` and `grad_input` are buffers of the caller's for those two results."""
-        if (scales is not None) != self.scale_bias:
-            expected, got = ("a tensor", "none") if self.scale_bias else ("none", "a tensor")
-            raise TypeError(
-                f"scales: expected {expected}, as scale_bias is {self.scale_bias}, got {got}"
-            )
         self._check_input(input)
-        operands = self._operands(input, _inputs.autocast_dtype(_inputs.device_kind(input)))
-        x, counts = self._rows(input, operands.dtype), self._counts(split_sizes, input)
-        scales = _inputs.per_row("scales", scales, input)
+        autocast_dtype = _inputs.autocast_dtype(_inputs.device_kind(input))
+        dtype, weights, manager, bias = self._operands(input, autocast_dtype)
+        x, counts = self._rows(input, dtype), self._counts(split_sizes, input)
+        scales = self._bias_scale(scales, input)
         x, options = _options.make(
-            input, x, self.out_features, operands.manager, BY_AUTOGRAD, output, grad_input
+            input, x, self.out_features, manager, BY_AUTOGRAD, output, grad_input
         )
-        y: Tensor = _options.run(
-            _autograd.linear, options, x, counts, operands.bias, scales, operands.leaves
-        )
+        y: Tensor = _options.run(_autograd.linear, options, x, counts, bias, scales, weights)
         return _inputs.unflatten(y, input)
 
     def _check_input(self, input: Tensor) -> None:
@@ -121,6 +110,14 @@ class GroupedLinear(GroupedParameters):
             )
         return counts if counts.dtype in (torch.int64, torch.int32) else counts.long()
 
+    def _bias_scale(self, scales: Tensor | None, input: Tensor) -> Tensor | None:
+        if (scales is not None) != self.scale_bias:
+            expected, got = ("a tensor", "none") if self.scale_bias else ("none", "a tensor")
+            raise TypeError(
+                f"scales: expected {expected}, as scale_bias is {self.scale_bias}, got {got}"
+            )
+        return _inputs.per_row("scales", scales, input)
+
     def _operands(self, input: Tensor, autocast_dtype: torch.dtype | None) -> Operands:
         weights, biases = self._weights(), self._biases()
         first = weights[0]
@@ -131,7 +128,7 @@ class GroupedLinear(GroupedParameters):
                 f"input: expected device {first.device}, as the weights, got {input.device}"
             )
         trained = [weight.requires_grad for weight in weights]
-        if any(trained) and not all(trained):
+        if True in trained and False in trained:
             raise ValueError(
                 f"requires_grad: expected the same for all of an op's weights, got {trained}"
             )
@@ -148,14 +145,14 @@ class GroupedLinear(GroupedParameters):
         if getattr(first, "is_distributed_weight", False):
             manager = _managers.Distributed(self, weights)
         elif not (needs_gradient and (self.accumulate_into_main_grad or self.delay_wgrad_compute)):
-            return Operands(dtype, _inputs.cast_all(weights, dtype), BY_AUTOGRAD, bias)
+            return dtype, _inputs.cast_all(weights, dtype), BY_AUTOGRAD, bias
         elif torch.compiler.is_dynamo_compiling():
             manager, weights = _managers.Compiled(self, weights), [*weights, self._ticket]
         else:
             manager = _managers.Local(self, weights)
         if needs_gradient:
             manager.check()
-        return Operands(dtype, weights, manager, bias)
+        return dtype, weights, manager, bias
 
     # ---- Delayed weight gradients ----
 

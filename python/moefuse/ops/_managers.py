@@ -26,9 +26,16 @@ class Local(WeightManager):
     def _named(self) -> _main_grad.NamedWeights:
         return dict(zip(self.op._weight_names, self.weights, strict=True))
 
+    def _check_main_grads(self) -> None:
+        """Buffers that passed before are spared this early look. The backward pass checks all."""
+        identities = [id(getattr(weight, "main_grad", None)) for weight in self.weights]
+        if identities != self.op._checked_main_grads:
+            _main_grad.check(self._named())
+            self.op._checked_main_grads = identities
+
     def check(self) -> None:
         if self.op.accumulate_into_main_grad:
-            _main_grad.check(self._named())
+            self._check_main_grads()
         elif not all(weight.is_leaf for weight in self.weights):
             raise ValueError(
                 "delay_wgrad_compute: expected weights that are leaves, to have a .grad, "
@@ -67,6 +74,9 @@ class Compiled(Local):
     So the graph calls an opaque operator that does. It finds the op by a ticket: a tensor, so that
     all layers can share one graph, and a last leaf, so that its gradient keeps the call alive.
     """
+
+    def _check_main_grads(self) -> None:
+        _main_grad.check(self._named())
 
     def for_forward(self, leaves: Weights, dtype: torch.dtype) -> tuple[Weights, Weights]:
         weights = _inputs.cast_all(leaves[:-1], dtype)

@@ -56,7 +56,6 @@ class GroupedParameters(Operation):
             raise ValueError(f"dtype: expected float32, bfloat16 or float16, got {dtype}")
         device = _default_device() if device is None else torch.device(device)
 
-        self.has_bias = bias
         self.single_grouped_weight = single_grouped_weight
         self.single_grouped_bias = single_grouped_bias
         self._rng_state_tracker_function = rng_state_tracker_function
@@ -72,6 +71,10 @@ class GroupedParameters(Operation):
         self._bias_names = register("bias", shape[:2], single_grouped_bias, exists=bias)
         if device.type != "meta":
             self.reset_parameters()
+
+    @property
+    def has_bias(self) -> bool:
+        return self._parameters.get(self._bias_names[0], True) is not None
 
     def _lookup(self, names: Sequence[str]) -> list[Any]:
         # Wrappers may replace a parameter with an attribute, but getattr alone is slow on a Module.
