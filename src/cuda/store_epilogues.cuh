@@ -84,7 +84,8 @@ struct AccumulateEpilogue {
       if (out.accumulate) {
         add_in_l2(target, read(product, pass));
       } else {
-        __stcs(reinterpret_cast<float4*>(target), read(product, pass));
+        store_once_if(true, reinterpret_cast<Vector*>(target),
+                      bit_cast<Vector>(read(product, pass)));
       }
     });
   }
@@ -103,9 +104,9 @@ struct AccumulateEpilogue {
       const float4 sums = read(product, pass);
       const float2 low = unpack_pair<Out>(earlier[pass].x);
       const float2 high = unpack_pair<Out>(earlier[pass].y);
-      __stcs(reinterpret_cast<uint2*>(target),
-             uint2{pack_pair<Out>(low.x + sums.x, low.y + sums.y),
-                   pack_pair<Out>(high.x + sums.z, high.y + sums.w)});
+      store_once(reinterpret_cast<uint2*>(target),
+                 uint2{pack_pair<Out>(low.x + sums.x, low.y + sums.y),
+                       pack_pair<Out>(high.x + sums.z, high.y + sums.w)});
     });
   }
 };

@@ -89,6 +89,10 @@ __device__ __forceinline__ void store_once_if(bool condition, Vector* target, Ve
       "r"(v.y), "r"(v.z), "r"(v.w), "r"(static_cast<int>(condition)), "l"(target));
 }
 
+__device__ __forceinline__ void store_once(uint2* target, uint2 v) {
+  asm volatile("st.global.cs.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(v.x), "r"(v.y) : "memory");
+}
+
 __device__ __forceinline__ void prefetch_to_l2_if(bool condition, const Vector* source) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L2 [%1]; }" ::"r"(
                    static_cast<int>(condition)),

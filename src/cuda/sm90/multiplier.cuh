@@ -67,7 +67,8 @@ class StripWriter {
 #pragma unroll
     for (int i = 0; i < kWords; ++i) {
       if constexpr (kRounded) {
-        held_[i] = pack_pair<T>(sums[2 * i], sums[2 * i + 1]);
+        const int first = 2 * i;
+        held_[i] = pack_pair<T>(sums[first], sums[first + 1]);
       } else {
         // Adding zero makes a real copy. ptxas would see through a move, take the accumulator for
         // still in use, and serialise the next tile's MMAs.

@@ -62,14 +62,12 @@ struct RowsAsDepthOfLines : RowsAsDepth {
 template <Contiguous kLayout>
 struct ExpertWeights {
   static constexpr Contiguous kContiguous = kLayout;
-  CUtensorMap map;
+  CUtensorMap map{};
   WeightLocator locator;
   int parts_side_by_side;
 
   explicit ExpertWeights(const Weights& weights)
-      : map{},
-        locator(weights),
-        parts_side_by_side(weights.side_by_side ? weights.part_count() : 1) {
+      : locator(weights), parts_side_by_side(weights.side_by_side ? weights.part_count() : 1) {
     map = map_experts(locator.base(), weights.parts[0].stored);
   }
 
