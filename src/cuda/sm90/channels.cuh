@@ -30,7 +30,6 @@ class Cursor {
   static_assert((kSlots & (kSlots - 1)) == 0, "slot and parity must survive the count's overflow");
 
  public:
-  [[nodiscard]] __device__ std::uint32_t passed() const { return count_; }
   [[nodiscard]] __device__ std::uint32_t slot() const { return count_ % kSlots; }
   [[nodiscard]] __device__ std::uint32_t previous_slot() const { return (count_ - 1) % kSlots; }
   [[nodiscard]] __device__ std::uint32_t full_parity() const { return count_ / kSlots % 2; }
@@ -83,14 +82,6 @@ class TileQueue {
     if (lane_index() == 0) empty_[at.slot()].arrive_in(kWriterRank);
     at.advance();
     return tile;
-  }
-
-  // Whether nothing follows the tile that was popped last. Waits until that is known.
-  [[nodiscard]] __device__ bool ends_at(const Position& at) const { return !read(at).exists(); }
-
-  // Once the end has been popped: the tile before it, or the end itself if there was none.
-  [[nodiscard]] __device__ Tile last_before_end(const Position& at) const {
-    return tiles_[at.passed() > 1 ? (at.passed() - 2) % kSlots : 0];
   }
 
  private:

@@ -118,7 +118,6 @@ class Finisher {
       for (int slab = 0; slab < kTileBoxes / Strips::kBoxes; ++slab) {
         for_each_strip(tile, slab,
                        [&](int, const Strip& strip) { gemm_.epilogue.prefetch(strip); });
-        if (kMultipliersFinishLastTile<Strips> && shared_.tiles.ends_at(next)) continue;
         for_each_strip(tile, slab, [&](int warp, const Strip& strip) { finish(warp, strip); });
       }
     }

@@ -24,12 +24,6 @@ __device__ __forceinline__ int strips_of_warp(const Tile& tile, const ColumnBoxe
   return ceil_div(boxes.live_boxes(tile), Strips::kBoxes);
 }
 
-// With no next tile to hide it behind, a block's last epilogue is all waiting. Eight multipliers
-// get through it sooner than three finishers, provided that they can let go of all their sums
-// first.
-template <class Strips>
-constexpr bool kMultipliersFinishLastTile = kTileBoxes / Strips::kBoxes <= 2;
-
 // Hands one warp's results to its finisher. Beside four stages, shared memory has room for one
 // slab. So a tile's last slab waits here, in 32 registers, while the next tile's MMAs run.
 template <class T, class Strips>
@@ -122,11 +116,7 @@ class Multiplier {
     Accumulators sums{};
     TileQueue::Position next;
     for (Tile tile; (tile = shared_.tiles.pop_as_warp(next)).exists();) compute(sums, tile);
-    if constexpr (kMultipliersFinishLastTile<Strips>) {
-      finish(shared_.tiles.last_before_end(next));
-    } else {
-      writer_.send();
-    }
+    writer_.send();
   }
 
  private:
@@ -157,19 +147,6 @@ class Multiplier {
     if (strips == 0) return;
     if (gemm_.bias.values) add_bias(sums, tile);
     writer_.take(sums, strips);
-  }
-
-  // Plays the finisher's part on this warp's own channel. Of the tile's strips, the last is held.
-  __device__ __forceinline__ void finish(const Tile& tile) {
-    const int strips = tile.exists() ? strips_of_warp<Strips>(tile, gemm_.boxes, warp_) : 0;
-#pragma unroll 1
-    for (int slab = 0; slab < strips; ++slab) {
-      if (slab == strips - 1) writer_.send();
-      __syncwarp();
-      const Strip strip(tile, warp_ * kStripLines, tile.first_box / Strips::kBoxes + slab);
-      gemm_.epilogue.finish(strip, shared_.strips[warp_]);
-      shared_.channels[warp_].empty.arrive();
-    }
   }
 
   // One group of MMAs stays in flight, so each stage is released a step late.
