@@ -78,7 +78,9 @@ def test_a_tensor_subclass_gets_its_say(device):
 
     class Pending(torch.Tensor):
         def __new__(cls, value):
-            wrapper = cls._make_wrapper_subclass(cls, value.shape, dtype=value.dtype, device=device)
+            wrapper = cls._make_wrapper_subclass(
+                cls, value.shape, dtype=value.dtype, device=value.device
+            )
             wrapper.value = value
             return wrapper
 

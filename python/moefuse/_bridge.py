@@ -71,13 +71,21 @@ class _UnlikeMatricesError(LookupError):
 
 
 def _discrete_view(matrices: Weights, keep: list[object]) -> bytes:
-    looks = [(matrix.shape, matrix.stride(), matrix.dtype, matrix.device) for matrix in matrices]
-    if looks.count(looks[0]) != len(looks):
+    first = matrices[0]
+    shape, strides, dtype, device = first.shape, first.stride(), first.dtype, first.device
+    addresses = [
+        matrix.data_ptr()
+        for matrix in matrices
+        if matrix.dtype is dtype
+        and matrix.stride() == strides
+        and matrix.shape == shape
+        and matrix.device == device
+    ]
+    if len(addresses) != len(matrices):
         raise _UnlikeMatricesError
-    shape, strides, dtype, _ = looks[0]
-    table = array("Q", list(map(Tensor.data_ptr, matrices)))
+    table = array("Q", addresses)
     keep.append(table)
-    header = 0, _DTYPES[dtype], matrices[0].get_device(), 3
+    header = 0, _DTYPES[dtype], first.get_device(), 3
     return TENSORS[3].pack(*header, len(table), *shape, 0, *strides, table.buffer_info()[0])
 
 

@@ -10,7 +10,8 @@ Counts = Tensor | Sequence[int]
 
 
 def check_x(name: str, x: Tensor) -> None:
-    check_tensor(name, x, x)
+    if not isinstance(x, Tensor) or x.layout is not torch.strided:
+        check_tensor(name, x, x)
     if not (x.is_cuda or x.is_cpu or x.is_meta):
         raise ValueError(f"{name}: expected a CPU or CUDA tensor, got device {x.device}")
     if x.ndim == 0:

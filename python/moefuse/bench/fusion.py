@@ -120,6 +120,10 @@ class _Layer:
 
     def time(self, steps: int) -> Sequence[float]:
         """Milliseconds forward, backward and in all."""
+        for _ in range(
+            steps // 2
+        ):  # the paths differ by less than the clock that the last one left
+            self.backward(self.forward())
         stopwatch = measure.Stopwatch(self.work.x.device)
         stopwatch.mark()
         for _ in range(steps):
