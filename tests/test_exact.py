@@ -5,7 +5,7 @@ import torch
 
 import moefuse
 from judge import assert_equals_reference
-from problems import Exact, linear_problem, mlp_problem, polynomial_glu
+from problems import Exact, exact_mlp, linear_problem, mlp_problem, polynomial_glu
 
 layouts = pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
 
@@ -85,6 +85,11 @@ def test_many_more_tiles_than_the_gpu_has_blocks(device, hidden, route):
             device, torch.bfloat16, counts, hidden, 264, activation=polynomial_glu(), data=Exact
         ).by(route)
     )
+
+
+@pytest.mark.parametrize("experts", [64, 65])
+def test_tables_within_the_kernels_arguments_and_beyond(device, experts):
+    assert_equals_reference(exact_mlp(device, counts=[3] * experts).by("gate-up lists"))
 
 
 def test_the_most_experts(device):

@@ -14,6 +14,7 @@
 #include "cuda/rowwise.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/sm90/gemms.hpp"
+#include "cuda/sm90/weight_locator.hpp"
 
 namespace moefuse::cuda {
 namespace {
@@ -86,6 +87,7 @@ class CudaBackend final : public Backend {
 
   // The steps of a call run one after the other, so each may reuse the tables.
   Weights on_device(Weights weights) {
+    if (call_.plan.experts <= sm90::WeightLocator::kMostCarriedAddresses) return weights;
     for (int part = 0; part < weights.part_count(); ++part) {
       weights.parts[part] = with_table_on_device(call_.queue, weights.parts[part], tables_[part]);
     }

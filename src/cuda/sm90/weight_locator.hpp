@@ -27,13 +27,18 @@ struct WeightPlace {
 
 class WeightLocator {
  public:
+  // A short table travels within the locator, as the kernel's argument, which saves a launch. It
+  // must then be on the host, and a longer one on the device.
+  static constexpr int kMostCarriedAddresses = 64;
+
   explicit WeightLocator(const Weights& weights)
-      : weights_(weights),
-        base_(std::min(weights.parts[0].stored.data,
+      : base_(std::min(weights.parts[0].stored.data,
                        weights.parts[weights.part_count() - 1].stored.data, std::less{})),
         second_part_output_(weights.part_count() > 1 && !weights.side_by_side
                                 ? weights.parts[0].rows()
-                                : std::numeric_limits<int>::max()) {}
+                                : std::numeric_limits<int>::max()),
+        first_(weights.parts[0]),
+        second_(weights.parts[1]) {}
 
   [[nodiscard]] void* base() const { return base_; }
 
@@ -41,19 +46,41 @@ class WeightLocator {
   // other, no box straddles them (see ColumnBoxes).
   [[nodiscard]] MOEFUSE_HOST_DEVICE WeightPlace place(int expert, int output,
                                                       int depth_part) const {
+    // Both are looked up, so that a tile's four boxes share the work.
+    const std::uintptr_t first = first_.address_of(expert);
+    const std::uintptr_t second = second_.address_of(expert);
     const bool below = output >= second_part_output_;
-    const Matrix matrix = weights_.parts[below ? 1 : depth_part].stored_by<std::uint16_t>(expert);
     const std::uint64_t distance =
-        reinterpret_cast<std::uintptr_t>(matrix.data) - reinterpret_cast<std::uintptr_t>(base_);
+        (below || depth_part != 0 ? second : first) - reinterpret_cast<std::uintptr_t>(base_);
     return {below ? output - second_part_output_ : output,
             static_cast<int>(distance % kRegionBytes / kVectorBytes),
             static_cast<int>(distance / kRegionBytes)};
   }
 
  private:
-  Weights weights_;
+  class Part {
+   public:
+    explicit Part(const ExpertMatrices& matrices)
+        : matrices_(matrices),
+          is_carried_(matrices.table != nullptr && matrices.experts <= kMostCarriedAddresses) {
+      if (is_carried_) std::copy_n(matrices.table, matrices.experts, carried_);
+    }
+
+    [[nodiscard]] MOEFUSE_HOST_DEVICE std::uintptr_t address_of(int expert) const {
+      return reinterpret_cast<std::uintptr_t>(
+          is_carried_ ? carried_[expert] : matrices_.stored_by<std::uint16_t>(expert).data);
+    }
+
+   private:
+    ExpertMatrices matrices_;
+    bool is_carried_;
+    void* carried_[kMostCarriedAddresses] = {};
+  };
+
   void* base_;
   int second_part_output_;
+  Part first_;
+  Part second_;
 };
 
 }  // namespace moefuse::cuda::sm90
