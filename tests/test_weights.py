@@ -92,3 +92,14 @@ def test_matrices_many_gibibytes_apart(gpu):
     assert_equals_reference(
         problem, results_of(forward(problem, w1=w1, w2=w2), {"x": x}, problem.dy)
     )
+
+
+def test_a_list_that_passed_before_is_checked_again(device):
+    problem = exact_mlp(device, hidden=40)
+    w2 = leaves(problem.tensors["w2"])
+    forward(problem, w2=w2)
+    w2[1].data = w2[1].data.T  # square, so that only its strides change
+    assert_equals_reference(problem.replace(w2=torch.stack(w2)), {"y": forward(problem, w2=w2)})
+    w2[1].data = w2[1].data.T.view(torch.float16)
+    with pytest.raises(TypeError, match=r"w2\[1\]: expected torch.bfloat16"):
+        forward(problem, w2=w2)

@@ -107,10 +107,11 @@ def _into(buffer: Tensor, write: Callable[[Tensor], Any]) -> Any:
 
 
 def _split(items: Sequence[Any], sizes: Sequence[int]) -> list[list[Any]]:
-    parts, begin = [], 0
+    parts, begin, items = [], 0, list(items)
     for size in sizes:
-        parts.append(list(items[begin : begin + size]))
-        begin += size
+        end = begin + size
+        parts.append(items[begin:end])
+        begin = end
     return parts
 
 

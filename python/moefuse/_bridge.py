@@ -72,21 +72,14 @@ class _UnlikeMatricesError(LookupError):
 
 def _discrete_view(matrices: Weights, keep: list[object]) -> bytes:
     first = matrices[0]
-    shape, strides, dtype, device = first.shape, first.stride(), first.dtype, first.device
-    addresses = [
-        matrix.data_ptr()
-        for matrix in matrices
-        if matrix.dtype is dtype
-        and matrix.stride() == strides
-        and matrix.shape == shape
-        and matrix.device == device
-    ]
-    if len(addresses) != len(matrices):
+    rows, columns = shape = first.shape
+    if not _layouts.are_alike(matrices, shape):
         raise _UnlikeMatricesError
-    table = array("Q", addresses)
+    table = array("Q", list(map(Tensor.data_ptr, matrices)))
     keep.append(table)
-    header = 0, _DTYPES[dtype], first.get_device(), 3
-    return TENSORS[3].pack(*header, len(table), *shape, 0, *strides, table.buffer_info()[0])
+    address, experts = table.buffer_info()
+    dtype, device = _DTYPES[first.dtype], first.get_device()
+    return TENSORS[3].pack(0, dtype, device, 3, experts, rows, columns, 0, *first.stride(), address)
 
 
 def _pack(operands: Sequence[Any], keep: list[object]) -> bytes:
@@ -98,9 +91,10 @@ def _pack(operands: Sequence[Any], keep: list[object]) -> bytes:
             fields.append(operand)
         elif kind is not list:
             fields.append(view(operand))
+        elif operand[0].ndim == 2:
+            fields.append(_discrete_view(operand, keep))
         else:
-            packed = _layouts.is_packed(operand)
-            fields.append(view(operand[0]) if packed else _discrete_view(operand, keep))
+            fields.append(view(operand[0]))
     return b"".join(fields)
 
 
@@ -191,7 +185,9 @@ def workspace_bytes(query: Entry, *structs: bytes) -> int:
 def run(entry: Entry, x: Tensor, size: int, *structs: bytes) -> None:
     """Runs a pass on the device of x, in PyTorch's stream or on its number of threads."""
     workspace = x.new_empty(size, dtype=torch.uint8)
-    # torch.cuda.current_stream() gives the same, but takes as long as a kernel launch.
-    stream = torch._C._cuda_getCurrentRawStream(x.get_device()) if x.is_cuda else 0
-    context = _library.CONTEXT.pack(workspace.data_ptr(), size, stream, torch.get_num_threads())
+    if (device := x.get_device()) == _library.CPU:
+        stream, threads = 0, torch.get_num_threads()
+    else:  # torch.cuda.current_stream() gives the same, but takes as long as a kernel launch
+        stream, threads = torch._C._cuda_getCurrentRawStream(device), 0
+    context = _library.CONTEXT.pack(workspace.data_ptr(), size, stream, threads)
     _library.check(entry(*structs, context))

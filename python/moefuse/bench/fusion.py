@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,8 @@ class Timing:
     step_ms: float
     host_us: float | None
     """How long a forward call takes to return. None on the CPU, where it does the work."""
+    least_host_us: float | None
+    """The same in the fastest trial. A shared machine's cores can change speed twofold."""
 
 
 @dataclass(frozen=True)
@@ -52,14 +54,15 @@ class Result:
     def __str__(self) -> str:
         lines = [
             f"{self.shape}, {self.counts} counts (error against FP64: {self.error:.1e})",
-            f"  {'ms':20}{'forward':>9}{'backward':>10}{'step':>9}{'fused is':>10}{'host us':>9}",
+            f"  {'ms':20}{'forward':>9}{'backward':>10}{'step':>9}{'fused is':>10}"
+            f"{'host us':>9}{'at best':>9}",
         ]
         fused = {row.weights: row.step_ms for row in self.timings if row.path == "fused"}
         for row in self.timings:
-            host = "-" if row.host_us is None else f"{row.host_us:.0f}"
+            host, best = (f"{us:.0f}" if us else "-" for us in (row.host_us, row.least_host_us))
             lines.append(
                 f"  {row.weights:11}{row.path:9}{row.forward_ms:9.2f}{row.backward_ms:10.2f}"
-                f"{row.step_ms:9.2f}{row.step_ms / fused[row.weights]:9.2f}x{host:>9}"
+                f"{row.step_ms:9.2f}{row.step_ms / fused[row.weights]:9.2f}x{host:>9}{best:>9}"
             )
         rates = self.bandwidths
         return "\n".join(
@@ -136,7 +139,7 @@ class _Layer:
         forward, backward = sum(laps[::2]) / steps, sum(laps[1::2]) / steps
         return forward, backward, forward + backward
 
-    def time_on_host(self, calls: int) -> Sequence[float]:
+    def time_on_host(self, calls: int) -> float:
         """Microseconds until a forward call returns, among so many in a row."""
         torch.cuda.synchronize(self.work.x.device)
         times = []
@@ -145,7 +148,21 @@ class _Layer:
             y = self.forward()
             times.append(time.perf_counter() - begin)
             del y  # in training, the backward pass frees the graph
-        return [statistics.median(times) * 1e6]
+        return statistics.median(times) * 1e6
+
+    def with_one_row_each(self) -> "_Layer":
+        experts = self.work.shape.experts
+        x, probs = (t[:experts].detach().requires_grad_() for t in (self.work.x, self.work.probs))
+        return _Layer(
+            replace(self.work, x=x, probs=probs, counts=[1] * experts), self.mlp, self.path
+        )
+
+
+def _host_times(layers: Sequence[_Layer], trials: int, calls: int) -> list[list[float]]:
+    """Each layer's, trial by trial. Rows make no difference, so few of them allow many trials."""
+    small = [layer.with_one_row_each() for layer in layers]
+    rounds = [[layer.time_on_host(calls) for layer in small] for _ in range(10 * trials)]
+    return [list(times) for times in zip(*rounds, strict=True)]
 
 
 def _without_host_time(
@@ -207,11 +224,10 @@ def compare(work: Workload, trials: int, steps: int, progress: measure.Progress)
 
     turns = {key: partial(layer.time, steps) for key, layer in layers.items()}
     times = measure.medians_in_turns(turns, trials, progress)
-    turns = {key: partial(layer.time_on_host, steps) for key, layer in layers.items()}
-    on_host = measure.medians_in_turns(turns, trials, lambda _: None) if work.x.is_cuda else {}
-    timings = [
-        Timing(*key, forward, backward, step, on_host[key][0] if on_host else None)
-        for key, (forward, backward, step) in times.items()
-    ]
+    on_host = _host_times(list(layers.values()), trials, steps) if work.x.is_cuda else []
+    timings = []
+    for index, (key, (forward, backward, step)) in enumerate(times.items()):
+        host = (statistics.median(on_host[index]), min(on_host[index])) if on_host else (None, None)
+        timings.append(Timing(*key, forward, backward, step, *host))
     progress("timing the activation")
     return Result(work.shape, work.distribution, error, timings, _bandwidths(work, trials, steps))

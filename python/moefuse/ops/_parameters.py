@@ -79,7 +79,10 @@ class GroupedParameters(Operation):
     def _lookup(self, names: Sequence[str]) -> list[Any]:
         # Wrappers may replace a parameter with an attribute, but getattr alone is slow on a Module.
         known = self._parameters
-        return [known[name] if name in known else getattr(self, name) for name in names]
+        try:
+            return [known[name] for name in names]
+        except KeyError:
+            return [getattr(self, name) for name in names]
 
     def _weights(self) -> list[Tensor]:
         return self._lookup(self._weight_names)
