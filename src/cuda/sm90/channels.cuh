@@ -55,8 +55,8 @@ class TileQueue {
     }
   }
 
-  // One thread of the writer's block. It reads the queue too, and so shares its position.
-  __device__ void push(const Position& at, const TilePair& pair) {
+  // One thread of the writer's block.
+  __device__ void push(Position& at, const TilePair& pair) {
     empty_[at.slot()].wait(at.empty_parity());
 #pragma unroll
     for (int rank = 0; rank < kPairSize; ++rank) {
@@ -66,6 +66,7 @@ class TileQueue {
       send_to(rank, &target->low, words.low, full_[at.slot()]);
       send_to(rank, &target->high, words.high, full_[at.slot()]);
     }
+    at.advance();
   }
 
   // For a warp of which one thread runs.

@@ -8,6 +8,7 @@
 // A block waits only for the other block of its cluster, so any number of free SMs will do.
 #pragma once
 
+#include "core/integers.hpp"
 #include "core/views.hpp"
 #include "cuda/schedule.hpp"
 #include "cuda/sm90/channels.cuh"
@@ -50,27 +51,39 @@ class Loader {
       : gemm_(gemm), shared_(shared), rank_(cluster_rank()) {}
 
   __device__ __forceinline__ void run() {
-    for (TileQueue::Position next;;) {
-      // Claimed as late as possible, for balance. The stages in flight hide the latency.
-      if (rank_ == TileQueue::kWriterRank) {
-        shared_.tiles.push(next, gemm_.schedule.pair(atomicAdd(gemm_.next_work, 1)));
-      }
-      const Tile tile = shared_.tiles.pop_alone(next);
-      if (!tile.exists()) return;
+    claim();
+    TileQueue::Position next;
+    for (Tile tile; (tile = shared_.tiles.pop_alone(next)).exists();) {
 #pragma unroll 1
       for (int part = 0; part < gemm_.b.depth_parts(); ++part) load(tile, part);
     }
   }
 
  private:
+  // The stages in flight cover either claiming a tile or starting on it, but not both at once. So
+  // the next tile is claimed this many steps before the end, which is still late enough for
+  // balance.
+  static constexpr int kClaimAhead = 2 * kStages;
+
+  __device__ __forceinline__ void claim() {
+    if (rank_ != TileQueue::kWriterRank) return;
+    shared_.tiles.push(claimed_, gemm_.schedule.pair(atomicAdd(gemm_.next_work, 1)));
+  }
+
   __device__ __forceinline__ void load(const Tile& tile, int part) {
     decltype(gemm_.b.place(tile, 0, 0)) places[kTileBoxes];
 #pragma unroll
     for (int box = 0; box < kTileBoxes; ++box) {
       places[box] = gemm_.b.place(tile, gemm_.boxes.first_column(tile.first_box + box), part);
     }
+    const bool is_last_part = part == gemm_.b.depth_parts() - 1;
+    const int steps = ceil_div(tile.depth, kBoxSize);
+    const int claim_step = is_last_part ? larger(0, steps - kClaimAhead) : -1;
 #pragma unroll 1
-    for (int depth = 0; depth < tile.depth; depth += kBoxSize) {
+    for (int step = 0;; ++step) {
+      if (step == claim_step) claim();
+      if (step == steps) return;
+      const int depth = step * kBoxSize;
       Stage& stage = shared_.stages[position_.slot()];
       Barrier& full = shared_.ring.start_filling(position_);
 #pragma unroll
@@ -95,6 +108,7 @@ class Loader {
   SharedStorage& shared_;
   int rank_;
   OperandRing::Position position_;
+  TileQueue::Position claimed_;
 };
 
 // Finisher f serves multiplier warps f, f + 3 and f + 6.
