@@ -9,7 +9,7 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 (($#)) || set -- memcheck racecheck synccheck
 for tool; do
   compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=moefuse \
-    "${PYTHON:-python3}" -m pytest -q -k cuda -m "not large" \
+    "${PYTHON:-python3}" -m pytest -q -k "cuda and not graph" -m "not large" \
     test_exact.py test_rows.py test_accuracy.py test_determinism.py test_main_grad.py \
-    test_weights.py --deselect test_main_grad.py::test_a_graph_adds_on_every_replay
+    test_weights.py
 done
