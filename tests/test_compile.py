@@ -78,6 +78,34 @@ def test_inductor_with_work_around_the_layer(device, mode):
     assert_equals_reference(negated, {**results, "y": -y.detach(), "x": -results["x"]})
 
 
+@modes
+def test_two_identical_calls_both_count(device, fused, mode):
+    """The compiler merges identical calls, which is wrong for those that add to a buffer."""
+    problem = exact_mlp(device)
+    eager, compiled = (Model(problem, fused=fused, **MODES[mode]) for _ in range(2))
+
+    def twice(model):
+        return model.output() + model.output()
+
+    twice(eager).backward(problem.dy)
+    torch.compile(twice, fullgraph=True, backend="aot_eager")(compiled).backward(problem.dy)
+    eager.backward_dw()
+    compiled.backward_dw()
+    assert_same_bits(gradients_of(compiled, mode), gradients_of(eager, mode))
+
+
+@modes
+def test_weights_that_alone_need_a_gradient(device, fused, mode):
+    """Under main_grad, autograd then expects nothing of the compiled backward pass."""
+    problem = exact_mlp(device).replace(b1=None, b2=None, bias_scale=None)
+    model = Model(problem, fused=fused, **MODES[mode])
+    model.inputs = {name: tensor.detach() for name, tensor in model.inputs.items()}
+    model.compile(fullgraph=True, backend="aot_eager")
+    model.step()
+    gradients = gradients_of(model, mode)
+    assert_equals_reference(problem, {name: gradients[name] for name in ("w1", "w2")})
+
+
 @pytest.mark.parametrize("zeroed", [False, True])
 def test_compiled_main_grad_keeps_its_protocol(device, zeroed):
     problem = exact_mlp(device)

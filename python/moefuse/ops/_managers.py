@@ -1,5 +1,6 @@
 """Weights whose gradient does not go through autograd: see _autograd.WeightManager."""
 
+import itertools
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -68,12 +69,25 @@ class Local(WeightManager):
         return [None] * len(self.weights)
 
 
+_serial_numbers = itertools.count()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _next_serial_number() -> int:
+    return next(_serial_numbers)
+
+
 class Compiled(Local):
     """Local, within a compiled graph, which can neither set flags nor fill a queue.
 
     So the graph calls an opaque operator that does. It finds the op by a ticket: a tensor, so that
     all layers can share one graph, and a last leaf, so that its gradient keeps the call alive.
+    A serial number keeps the compiler from merging two calls on the same tensors into one.
     """
+
+    def __init__(self, op: "GroupedLinear", weights: Weights) -> None:
+        super().__init__(op, weights)
+        self.serial_number = _next_serial_number()
 
     def _check_main_grads(self) -> None:
         _main_grad.check(self._named())
@@ -87,7 +101,10 @@ class Compiled(Local):
 
     def open_sink(self, kept: Weights) -> Sink:
         def sink(*operands: Tensor) -> Gradients:
-            return [*self._in_place_of_gradients(), _redeem(*operands, kept[-1])]
+            return [
+                *self._in_place_of_gradients(),
+                _redeem(*operands, kept[-1], self.serial_number),
+            ]
 
         return sink
 
@@ -100,7 +117,7 @@ def issue_ticket(op: "GroupedLinear") -> Tensor:
     return torch.tensor([id(op)], dtype=torch.float64, device="cpu", requires_grad=True)
 
 
-def _run_sink(x: Tensor, dy: Tensor, counts: Tensor, ticket: Tensor) -> Tensor:
+def _run_sink(x: Tensor, dy: Tensor, counts: Tensor, ticket: Tensor, _serial: int) -> Tensor:
     op = _ticket_holders[int(ticket.item())]
     if op.delay_wgrad_compute:  # the graph reuses its buffers as soon as this returns
         x, dy, counts = x.clone(), dy.clone(), counts.clone()
@@ -109,9 +126,9 @@ def _run_sink(x: Tensor, dy: Tensor, counts: Tensor, ticket: Tensor) -> Tensor:
 
 
 _redeem = _operators.define(
-    "redeem_ticket(Tensor x, Tensor dy, Tensor counts, Tensor ticket) -> Tensor",
+    "redeem_ticket(Tensor x, Tensor dy, Tensor counts, Tensor ticket, int serial) -> Tensor",
     _run_sink,
-    lambda *arguments: torch.empty_like(arguments[-1]),
+    lambda _x, _dy, _counts, ticket, _serial: torch.empty_like(ticket),
     tags=[torch.Tag.cudagraph_unsafe],
 )
 
