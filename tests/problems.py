@@ -28,6 +28,10 @@ class Problem:
     def with_counts(self, counts):
         return dataclasses.replace(self, counts=counts)
 
+    def in_float32(self):
+        """As parameters are under autocast. dy keeps the compute type."""
+        return self.replace(**{name: tensor.float() for name, tensor in self.tensors.items()})
+
     def by(self, route):
         return dataclasses.replace(self, route=route)
 

@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
@@ -12,6 +11,7 @@ import moefuse
 from judge import assert_equals_reference, assert_same_bits
 from models import Model
 from problems import exact_mlp, linear_problem, mlp_problem, results_of
+from recorder import Recorder
 
 MODES = {
     "autograd": {},
@@ -127,7 +127,7 @@ def test_compiled_main_grad_keeps_its_protocol(device, zeroed):
 def test_compiled_autocast_and_no_rows(device, packed):
     for counts in ([70, 0, 130], [0, 0, 0]):
         problem = exact_mlp(device, counts=counts)
-        wide = problem.replace(**{name: t.float() for name, t in problem.tensors.items()})
+        wide = problem.in_float32()
         model = Model(wide, packed=packed)
         model.compile(fullgraph=True, backend="aot_eager")
         with torch.autocast(device.type, torch.bfloat16):
@@ -137,21 +137,10 @@ def test_compiled_autocast_and_no_rows(device, packed):
         assert_equals_reference(problem, {"y": y.detach(), **gradients})
 
 
-class Calls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        if operator.namespace == "moefuse":
-            self.calls.append((operator, arguments))
-        return operator(*arguments, **(keywords or {}))
-
-
 @pytest.mark.parametrize("route", ["packed", "gate-up lists", "ops unfused", "ops main_grad"])
 def test_opcheck_on_every_call_of_a_step(device, route):
     problem = mlp_problem(device, torch.bfloat16, [7, 0, 13], 16, 8, spare=2, transposed=True)
-    with Calls() as recorder:
+    with Recorder() as recorder:
         problem.by(route).run()
     assert len(recorder.calls) >= 2
     for operator, arguments in recorder.calls:

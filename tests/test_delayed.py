@@ -69,7 +69,7 @@ def test_some_weights_already_have_a_grad(device):
 
 def test_float32_parameters_under_autocast(device, dtype, fused):
     problem = exact_mlp(device, dtype)
-    wide = problem.replace(**{name: tensor.float() for name, tensor in problem.tensors.items()})
+    wide = problem.in_float32()
     model = delayed_model(wide, fused=fused)
     with torch.autocast(device.type, dtype):
         y = model.output()

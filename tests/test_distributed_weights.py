@@ -93,7 +93,7 @@ def test_frozen_shards_are_gathered_but_not_reduced(device, fused):
 
 def test_float32_shards_under_autocast(device, dtype):
     problem = exact_mlp(device, dtype)
-    model = Model(problem.replace(**{name: t.float() for name, t in problem.tensors.items()}))
+    model = Model(problem.in_float32())
     leader = distribute(model.mlp[0])
     with torch.autocast(device.type, dtype):
         y = model.output()

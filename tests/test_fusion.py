@@ -2,27 +2,16 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import moefuse
 from judge import assert_equals_reference
 from models import Model
 from moefuse import ops
 from problems import exact_mlp
+from recorder import Recorder
 
 FUSED = ["grouped_mlp"]
 UNFUSED = ["grouped_linear", "scaled_activation", "grouped_linear"]
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
-        if operator.namespace == "moefuse":
-            self.names.append(operator.overloadpacket.__name__)
-        return operator(*arguments, **(keywords or {}))
 
 
 def operators_of(mlp, *inputs):

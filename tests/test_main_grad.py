@@ -155,7 +155,7 @@ def test_flat_slices_of_one_bucket(device, packed, offset):
 
 def test_float32_parameters_under_autocast(device, dtype, fused, packed):
     problem = exact_mlp(device, dtype)
-    wide = problem.replace(**{name: tensor.float() for name, tensor in problem.tensors.items()})
+    wide = problem.in_float32()
     model = Model(wide, fused=fused, packed=packed, main_grad=F32)
     with torch.autocast(device.type, dtype):
         y = model.output()

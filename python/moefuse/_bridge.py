@@ -115,12 +115,12 @@ class Layer:
             accepted = query(self.struct, ctypes.byref(size)) == 0
         except LookupError:
             accepted = False
+        self.workspace_bytes = size.value
         if not accepted:
             named = dict(zip(fields, operands, strict=True))
             self.copies = _copy_awkward(named, query)
             self.struct = _pack(list({**named, **self.copies}.values()), self._keep)
-            _library.check(query(self.struct, ctypes.byref(size)))
-        self.workspace_bytes = size.value
+            self.workspace_bytes = workspace_bytes(query, self.struct)
 
 
 def _copy_awkward(operands: Mapping[str, Any], query: Entry) -> dict[str, Any]:

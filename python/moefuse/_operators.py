@@ -1,4 +1,4 @@
-"""The passes as PyTorch operators, which is how compilers, profilers and checkpointing see them.
+"""The passes as PyTorch operators, which is how compilers and selective checkpointing see them.
 
 _autograd.py gives the forward operators their derivatives.
 """

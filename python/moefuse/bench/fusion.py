@@ -123,9 +123,8 @@ class _Layer:
 
     def time(self, steps: int) -> Sequence[float]:
         """Milliseconds forward, backward and in all."""
-        for _ in range(
-            steps // 2
-        ):  # the paths differ by less than the clock that the last one left
+        # Uncounted steps first: the previous turn's load moves the clock more than fusion does.
+        for _ in range(steps // 2):
             self.backward(self.forward())
         stopwatch = measure.Stopwatch(self.work.x.device)
         stopwatch.mark()

@@ -52,17 +52,8 @@ def _target(name: str, weight: Any) -> Tensor:
 
 
 def _buffers(weights: NamedWeights) -> list[Tensor]:
-    buffers: list[Any] = [getattr(weight, "main_grad", None) for weight in weights.values()]
-    first = next(iter(weights.values()))
-    dtype = getattr(buffers[0], "dtype", None)
-    usual = first.shape, first.device, dtype
-    if dtype in _DTYPES and all(
-        isinstance(buffer, Tensor) and (buffer.shape, buffer.device, buffer.dtype) == usual
-        for buffer in buffers
-    ):
-        return buffers
-
     buffers = [_target(name, weight) for name, weight in weights.items()]
+    dtype = buffers[0].dtype
     for name, buffer in zip(weights, buffers, strict=True):
         if buffer.dtype != dtype:
             raise TypeError(f"{name}.main_grad: expected {dtype}, as the first, got {buffer.dtype}")

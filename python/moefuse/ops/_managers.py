@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -47,18 +48,27 @@ class Local(WeightManager):
         weights = _inputs.cast_all(leaves, dtype)
         return weights, weights
 
-    def open_sink(self, kept: Weights) -> Sink:
+    def open_delivery(self) -> Callable[..., None]:
+        """What disposes of the gradient of (x, dy, counts). Raises before anything is written."""
         into_main_grad = self.op.accumulate_into_main_grad
         main_grads = _main_grad.targets(self._named()) if into_main_grad else None
 
         @torch.no_grad()
-        def sink(*operands: Tensor) -> Gradients:
+        def deliver(*operands: Tensor) -> None:
             if main_grads is None or self.op.delay_wgrad_compute:
                 self.op._pending.append(PendingGradient(operands, self.weights, main_grads))
             else:
                 _operators.weight_gradient(*operands, *main_grads)
             if into_main_grad:
                 _main_grad.mark_added(self.weights)
+
+        return deliver
+
+    def open_sink(self, kept: Weights) -> Sink:
+        deliver = self.open_delivery()
+
+        def sink(*operands: Tensor) -> Gradients:
+            deliver(*operands)
             return self._in_place_of_gradients()
 
         return sink
@@ -117,17 +127,19 @@ def issue_ticket(op: "GroupedLinear") -> Tensor:
     return torch.tensor([id(op)], dtype=torch.float64, device="cpu", requires_grad=True)
 
 
-def _run_sink(x: Tensor, dy: Tensor, counts: Tensor, ticket: Tensor, _serial: int) -> Tensor:
+def _deliver_for_ticket(
+    x: Tensor, dy: Tensor, counts: Tensor, ticket: Tensor, _serial: int
+) -> Tensor:
     op = _ticket_holders[int(ticket.item())]
     if op.delay_wgrad_compute:  # the graph reuses its buffers as soon as this returns
         x, dy, counts = x.clone(), dy.clone(), counts.clone()
-    Local(op, op._weights()).open_sink([])(x, dy, counts)
+    Local(op, op._weights()).open_delivery()(x, dy, counts)
     return torch.zeros_like(ticket)
 
 
 _redeem = _operators.define(
     "redeem_ticket(Tensor x, Tensor dy, Tensor counts, Tensor ticket, int serial) -> Tensor",
-    _run_sink,
+    _deliver_for_ticket,
     lambda _x, _dy, _counts, ticket, _serial: torch.empty_like(ticket),
     tags=[torch.Tag.cudagraph_unsafe],
 )
