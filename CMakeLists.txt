@@ -44,6 +44,9 @@ set_target_properties(moefuse PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RP
 include(cmake/blas.cmake)
 include(cmake/cuda.cmake)
 include(cmake/install.cmake)
+if(SKBUILD)
+  include(cmake/python.cmake)
+endif()
 
 if(MOEFUSE_TESTS)
   enable_testing()

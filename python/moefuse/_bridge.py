@@ -5,16 +5,15 @@ and looked at more closely only if it refuses them.
 """
 
 import ctypes
-from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from moefuse import _layouts, _library
+from moefuse import _inputs, _layouts, _library
 from moefuse._layouts import Weights
-from moefuse._library import ABSENT, MAX_RANK, TENSORS
+from moefuse._library import MAX_RANK, TENSOR, pack
 
 Entry = Callable[..., int]
 Operand = Tensor | Weights | bytes | None
@@ -38,64 +37,13 @@ def device_number(device: torch.device) -> int:
     return device.index or 0
 
 
-def view(tensor: Tensor) -> bytes:
-    """The tensor as the library sees it. The caller keeps the tensor alive."""
-    rank = tensor.ndim
-    return TENSORS[rank].pack(
-        tensor.data_ptr(),
-        _DTYPES[tensor.dtype],
-        tensor.get_device(),
-        rank,
-        *tensor.shape,
-        *tensor.stride(),
-        0,
-    )
-
-
-def views(fields: Sequence[str], tensors: Mapping[str, Tensor]) -> bytes:
-    return b"".join([view(tensors[field]) if field in tensors else ABSENT for field in fields])
-
-
 def imagined(shape: Sequence[int], dtype: torch.dtype, device: int) -> bytes:
     """A contiguous tensor that does not exist, for a query: those read no matrix."""
     _require_known_dtype("x", dtype)
     strides = torch.empty(shape, device="meta").stride()
     header = _layouts.VECTOR_BYTES, _DTYPES[dtype], device, len(shape)
-    return TENSORS[min(len(shape), MAX_RANK)].pack(
-        *header, *shape[:MAX_RANK], *strides[:MAX_RANK], 0
-    )
-
-
-class _UnlikeMatricesError(LookupError):
-    """Like an unknown dtype or rank, this is something that a moefuse_tensor cannot express."""
-
-
-def _discrete_view(matrices: Weights, keep: list[object]) -> bytes:
-    first = matrices[0]
-    rows, columns = shape = first.shape
-    if not _layouts.are_alike(matrices, shape):
-        raise _UnlikeMatricesError
-    table = array("Q", list(map(Tensor.data_ptr, matrices)))
-    keep.append(table)
-    address, experts = table.buffer_info()
-    dtype, device = _DTYPES[first.dtype], first.get_device()
-    return TENSORS[3].pack(0, dtype, device, 3, experts, rows, columns, 0, *first.stride(), address)
-
-
-def _pack(operands: Sequence[Any], keep: list[object]) -> bytes:
-    fields = []
-    for operand in operands:
-        if operand is None:
-            fields.append(ABSENT)
-        elif (kind := type(operand)) is bytes:
-            fields.append(operand)
-        elif kind is not list:
-            fields.append(view(operand))
-        elif operand[0].ndim == 2:
-            fields.append(_discrete_view(operand, keep))
-        else:
-            fields.append(view(operand[0]))
-    return b"".join(fields)
+    shape_field, strides_field = ((*values, 0, 0, 0)[:MAX_RANK] for values in (shape, strides))
+    return TENSOR.pack(*header, *shape_field, *strides_field, 0)
 
 
 class Layer:
@@ -104,22 +52,21 @@ class Layer:
     `query` is the library's check of that struct, and gives the size of its workspace.
     """
 
-    __slots__ = ("_keep", "copies", "struct", "workspace_bytes")
+    __slots__ = ("copies", "struct", "workspace_bytes")
 
     def __init__(self, fields: Sequence[str], operands: Sequence[Operand], query: Entry) -> None:
-        self._keep: list[object] = []
         self.copies: dict[str, Any] = {}
         size = ctypes.c_size_t()
         try:
-            self.struct = _pack(operands, self._keep)
+            self.struct = pack(*operands)
             accepted = query(self.struct, ctypes.byref(size)) == 0
-        except LookupError:
+        except (BufferError, RuntimeError):  # from pack, which names no argument
             accepted = False
         self.workspace_bytes = size.value
         if not accepted:
             named = dict(zip(fields, operands, strict=True))
             self.copies = _copy_awkward(named, query)
-            self.struct = _pack(list({**named, **self.copies}.values()), self._keep)
+            self.struct = pack(*{**named, **self.copies}.values())
             self.workspace_bytes = workspace_bytes(query, self.struct)
 
 
@@ -129,6 +76,7 @@ def _copy_awkward(operands: Mapping[str, Any], query: Entry) -> dict[str, Any]:
     weights = {name: w for name, w in operands.items() if isinstance(w, list)}
     for name, tensor in tensors.items():
         _require_known_dtype(name, tensor.dtype)
+        _inputs.require_dense(name, tensor)
     for name, matrices in weights.items():
         _require_known_dtype(name, matrices[0].dtype)
         _require_alike(name, matrices)
@@ -139,16 +87,15 @@ def _copy_awkward(operands: Mapping[str, Any], query: Entry) -> dict[str, Any]:
     awkward = {
         name: stand_in(tensor.shape, tensor)
         for name, tensor in tensors.items()
-        if tensor.ndim > MAX_RANK or not _layouts.is_readable(tensor)
+        if not _layouts.is_readable(tensor)
     }
     gate_and_up = [*weights["w1"], *weights["w1_up"]] if "w1_up" in weights else []
     for name, matrices in weights.items():
         together = gate_and_up if gate_and_up and name in ("w1", "w1_up") else matrices
-        if matrices[0].ndim > MAX_RANK or not _layouts.are_readable(together):
+        if not _layouts.are_readable(together):
             awkward[name] = stand_in(_layouts.packed_shape(matrices), matrices[0])
 
-    keep: list[object] = []
-    workspace_bytes(query, _pack(list({**operands, **awkward}.values()), keep))
+    workspace_bytes(query, pack(*{**operands, **awkward}.values()))
     return {
         name: _layouts.contiguous(tensors[name])
         if name in tensors
@@ -166,6 +113,7 @@ def _require_known_dtype(name: str, dtype: torch.dtype) -> None:
 def _require_alike(name: str, matrices: Weights) -> None:
     first = matrices[0]
     for index, matrix in enumerate(matrices):
+        _inputs.require_dense(f"{name}[{index}]", matrix)
         for error, what, expected, got in (
             (ValueError, "shape ", list(first.shape), list(matrix.shape)),
             (ValueError, "device ", first.device, matrix.device),

@@ -18,12 +18,16 @@ def check_x(name: str, x: Tensor) -> None:
         raise ValueError(f"{name}: expected shape [..., columns], got []")
 
 
+def require_dense(name: str, tensor: Tensor) -> None:
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name}: expected a dense tensor, got {tensor.layout}")
+
+
 def check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:
     """Refuses what would never reach the library: PyTorch dispatches on layouts and devices."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name}: expected a tensor, got {type(tensor).__name__}")
-    if tensor.layout != torch.strided:
-        raise TypeError(f"{name}: expected a dense tensor, got {tensor.layout}")
+    require_dense(name, tensor)
     if tensor.device != x.device:
         raise ValueError(f"{name}: expected device {x.device}, as x, got {tensor.device}")
 

@@ -1,12 +1,7 @@
 """How tensors lie in memory, and which of them the kernels can read in place."""
 
-import functools
-from collections import deque
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 Weights = list[Tensor]
 """One [E, out, in] tensor if packed, or E matrices if discrete."""
@@ -25,27 +20,6 @@ def packed_shape(weights: Weights) -> tuple[int, ...]:
 
 def is_transposed(weight: Tensor) -> bool:
     return weight.stride(-1) != 1 and weight.stride(-2) == 1
-
-
-@functools.lru_cache(maxsize=256)
-def _guards_for(count: int, shape: torch.Size) -> deque[Any]:
-    return deque(maxlen=8)  # a guard also tells apart dispatch states, such as the two passes'
-
-
-def are_alike(matrices: Weights, shape: torch.Size) -> bool:
-    """Whether all have one shape, which is the first's, and one dtype, device and pair of strides.
-
-    A guard compares all that with a list that passed before, eight times as fast as Python can.
-    It knows nothing of addresses or values.
-    """
-    guards = _guards_for(len(matrices), shape)
-    for guard in tuple(guards):  # another thread may add one
-        if guard.check(*matrices):
-            return True
-    if len({(m.shape, m.stride(), m.dtype, m.device) for m in matrices}) > 1:
-        return False
-    guards.appendleft(TensorGuards(*matrices, dynamic_dims_sizes=None, dynamic_dims_strides=None))
-    return True
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -1,23 +1,20 @@
 """The C interface of moefuse/moefuse.h, through ctypes.
 
-Its structs travel as bytes. Packing those takes a quarter of the time of filling a ctypes struct.
+Its structs travel as bytes, which `pack` makes from their fields: see src/python/pack.cpp.
 """
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_int32, c_size_t
+from collections.abc import Callable
+from ctypes import POINTER, c_char_p, c_int32, c_size_t, py_object
 from importlib.resources import files
 from struct import Struct
 
-import torch  # noqa: F401  # loaded first, so that the library shares its OpenMP threads
+import torch  # loaded first, so that the library shares its OpenMP threads
 
 CPU = -1
 MAX_RANK = 3
 
-# A moefuse_tensor for each rank: data, dtype, device, rank, shape, strides, experts.
-TENSORS = [
-    Struct("Piiq" + 2 * f"{rank}q{8 * (MAX_RANK - rank)}x" + "P") for rank in range(MAX_RANK + 1)
-]
-ABSENT = bytes(TENSORS[0].size)
+TENSOR = Struct("Piiq3q3qP")  # data, dtype, device, rank, shape, strides, experts
 CONTEXT = Struct("PNPi4x")
 ACTIVATION = Struct("iifff4x")  # with the padding that follows it in a layer
 FLAG = Struct("i4x")
@@ -38,11 +35,11 @@ class DeviceReport(ctypes.Structure):
 
 def _size_of(fields: tuple[str, ...]) -> int:
     others = {"activation": ACTIVATION, "accumulate": FLAG}
-    return sum(others.get(field, TENSORS[0]).size for field in fields)
+    return sum(others.get(field, TENSOR).size for field in fields)
 
 
 _SIZES = {
-    "tensor": TENSORS[0].size,
+    "tensor": TENSOR.size,
     "context": CONTEXT.size,
     "linear": _size_of(LINEAR),
     "linear_gradients": _size_of(LINEAR_GRADIENTS),
@@ -78,7 +75,14 @@ def _load() -> ctypes.CDLL:
     return loaded
 
 
+def _load_pack() -> Callable[..., bytes]:
+    make = ctypes.PyDLL(str(files("moefuse") / "lib" / "libmoefuse_python.so")).moefuse_make_pack
+    make.restype = py_object
+    return make(py_object(torch.Tensor.__dlpack_c_exchange_api__))  # type: ignore[no-any-return]
+
+
 library = _load()
+pack = _load_pack()
 
 
 def check(status: int) -> None:

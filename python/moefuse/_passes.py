@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 
 from moefuse import _bridge, _layouts, _library
-from moefuse._bridge import Layer, run, view, views
+from moefuse._bridge import Layer, run
 from moefuse._layouts import Weights, readable
-from moefuse._library import ABSENT, library
+from moefuse._library import library, pack
 
 LINEAR_GRADIENTS = ("x", "bias", "bias_scale", "w")
 ACTIVATION_GRADIENTS = ("x", "probs")
@@ -40,6 +40,10 @@ def _allocate_gradients(
     }
 
 
+def _pack_gradients(fields: Sequence[str], gradients: dict[str, Tensor]) -> bytes:
+    return pack(*map(gradients.get, fields))
+
+
 # ---- Grouped linear ----
 
 
@@ -56,7 +60,7 @@ def allocate_linear(x: Tensor, *inputs: Any) -> Tensor:
 def linear(*inputs: Any, y: Tensor | None = None) -> Tensor:
     layer = linear_layer(*inputs)
     y = allocate_linear(*inputs) if y is None else y
-    run(library.moefuse_linear_forward, y, layer.workspace_bytes, layer.struct, view(y))
+    run(library.moefuse_linear_forward, y, layer.workspace_bytes, layer.struct, pack(y))
     return y
 
 
@@ -72,7 +76,7 @@ def linear_backward(
 ) -> list[Tensor]:
     layer, dy = linear_layer(*inputs), readable(dy)
     gradients = allocate_linear_backward(dy, wanted, *inputs, dx=dx)
-    structs = layer.struct, view(dy), views(_library.LINEAR_GRADIENTS, gradients)
+    structs = layer.struct, pack(dy), _pack_gradients(_library.LINEAR_GRADIENTS, gradients)
     run(library.moefuse_linear_backward, dy, layer.workspace_bytes, *structs)
     return list(gradients.values())
 
@@ -106,7 +110,7 @@ def allocate_activation(x: Tensor, _probs: Tensor | None, width: int, *_: float)
 def activation(*inputs: Any) -> Tensor:
     layer = activation_layer(*inputs)
     y = allocate_activation(*inputs)
-    run(library.moefuse_scaled_activation_forward, y, 0, layer.struct, view(y))
+    run(library.moefuse_scaled_activation_forward, y, 0, layer.struct, pack(y))
     return y
 
 
@@ -119,7 +123,7 @@ def allocate_activation_backward(
 def activation_backward(dy: Tensor, wanted: Sequence[bool], *inputs: Any) -> list[Tensor]:
     layer, dy = activation_layer(*inputs), readable(dy)
     gradients = allocate_activation_backward(dy, wanted, *inputs)
-    structs = layer.struct, view(dy), views(_library.SCALED_ACTIVATION_GRADIENTS, gradients)
+    structs = layer.struct, pack(dy), _pack_gradients(_library.SCALED_ACTIVATION_GRADIENTS, gradients)
     run(library.moefuse_scaled_activation_backward, dy, 0, *structs)
     return list(gradients.values())
 
@@ -145,8 +149,8 @@ def allocate_mlp(keep_z: bool, *inputs: Any, y: Tensor | None = None) -> tuple[T
 def mlp(keep_z: bool, *inputs: Any, y: Tensor | None = None) -> tuple[Tensor, Tensor]:
     layer = mlp_layer(*inputs)
     y, z = allocate_mlp(keep_z, *inputs, y=y)
-    kept = view(z) if keep_z else ABSENT
-    run(library.moefuse_mlp_forward, y, layer.workspace_bytes, layer.struct, view(y), kept)
+    kept = pack(z if keep_z else None)
+    run(library.moefuse_mlp_forward, y, layer.workspace_bytes, layer.struct, pack(y), kept)
     return y, z
 
 
@@ -164,8 +168,8 @@ def mlp_backward(
     layer = mlp_layer(*inputs)
     dy, z = readable(dy), readable(z)  # a saved-tensor hook may have moved z
     gradients = allocate_mlp_backward(dy, z, wanted, *inputs, dx=dx)
-    results = views(_library.MLP_GRADIENTS, gradients)
+    results = _pack_gradients(_library.MLP_GRADIENTS, gradients)
     size = _bridge.workspace_bytes(library.moefuse_mlp_backward_workspace, layer.struct, results)
-    kept = view(z) if z.shape[0] == dy.shape[0] else ABSENT
-    run(library.moefuse_mlp_backward, dy, size, layer.struct, view(dy), kept, results)
+    kept = pack(z if z.shape[0] == dy.shape[0] else None)
+    run(library.moefuse_mlp_backward, dy, size, layer.struct, pack(dy), kept, results)
     return list(gradients.values())
