@@ -147,6 +147,11 @@ def test_forms_of_counts(problem, device):
         assert_same_bits(problem.run(counts), expected)
 
 
+def test_counts_in_pinned_memory(gpu):
+    problem = mlp_problem(gpu, torch.bfloat16, COUNTS)
+    assert_same_bits(problem.run(torch.tensor(COUNTS).pin_memory()), problem.run())
+
+
 def test_counts_on_a_gpu_for_rows_on_the_cpu(gpu):
     problem = mlp_problem("cpu", torch.bfloat16, COUNTS, 72, 40)
     assert_same_bits(problem.run(torch.tensor(COUNTS, device=gpu)), problem.run())

@@ -1,5 +1,10 @@
 """Discrete and split weights, wherever they lie."""
 
+import gc
+import sys
+import tracemalloc
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -92,6 +97,25 @@ def test_matrices_many_gibibytes_apart(gpu):
     assert_equals_reference(
         problem, results_of(forward(problem, w1=w1, w2=w2), {"x": x}, problem.dy)
     )
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_packing_a_struct_holds_on_to_nothing(refused):
+    class Own(torch.Tensor):
+        """Nobody else holds this type."""
+
+    matrices = [torch.ones(8, width).as_subclass(Own) for width in (8, 16 if refused else 8)]
+    held = matrices, *matrices, Own
+    before = [sys.getrefcount(item) for item in held]
+    tracemalloc.start()
+    for _ in range(1000):
+        with pytest.raises(BufferError) if refused else nullcontext():
+            moefuse._library.pack(matrices[0], None, matrices, bytes(1024))
+    gc.collect()
+    leaked, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert leaked < 100 * 1024
+    assert [sys.getrefcount(item) for item in held] == before
 
 
 def test_a_list_that_passed_before_is_checked_again(device):

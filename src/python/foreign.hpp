@@ -5,7 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-// ---- CPython's stable ABI, as of 3.10. The interpreter that loads the library supplies these. ----
+// ---- CPython's stable ABI, as of 3.10. The interpreter that loads the library supplies these.
+// ----
 
 extern "C" {
 struct PyObject;

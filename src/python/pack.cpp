@@ -20,6 +20,8 @@
 namespace moefuse::python {
 namespace {
 
+constexpr std::ptrdiff_t kAddressBytes = sizeof(void*);
+
 // Unwinds to the interpreter, once its exception is set.
 struct Raised {};
 
@@ -57,7 +59,7 @@ std::int32_t device_of(const dlpack::Tensor& tensor) {
 
 // One of too high a rank keeps that rank, by which the library refuses it.
 moefuse_tensor view_of(const dlpack::Exchange& exchange, PyObject* object) {
-  dlpack::Tensor tensor{};
+  dlpack::Tensor tensor;
   if (exchange.borrow(object, &tensor) != 0) throw Raised{};
   moefuse_tensor view{};
   view.data = tensor.data + tensor.byte_offset;
@@ -107,9 +109,12 @@ void write_field(const dlpack::Exchange& exchange, PyObject* field, char* target
     std::memcpy(target, PyBytes_AsString(field), PyBytes_Size(field));
     return;
   }
-  const moefuse_tensor view = field == &_Py_NoneStruct       ? moefuse_tensor{}
-                              : has_type(field, PyList_Type) ? view_of_list(exchange, field, table)
-                                                             : view_of(exchange, field);
+  moefuse_tensor view{};
+  if (has_type(field, PyList_Type)) {
+    view = view_of_list(exchange, field, table);
+  } else if (field != &_Py_NoneStruct) {
+    view = view_of(exchange, field);
+  }
   std::memcpy(target, &view, sizeof(view));
 }
 
@@ -122,7 +127,7 @@ PyObject* pack(PyObject* capsule, PyObject* const* fields, std::ptrdiff_t count)
   std::ptrdiff_t table_bytes = 0;
   std::for_each_n(fields, count, [&](PyObject* field) {
     struct_bytes += size_of_field(field);
-    if (has_type(field, PyList_Type)) table_bytes += PyList_Size(field) * sizeof(void*);
+    if (has_type(field, PyList_Type)) table_bytes += PyList_Size(field) * kAddressBytes;
   });
   // A bytes object never moves, so the struct can point into it.
   PyObject* packed = PyBytes_FromStringAndSize(nullptr, struct_bytes + table_bytes);
@@ -150,7 +155,8 @@ extern "C" MOEFUSE_API PyObject* moefuse_make_pack(PyObject* capsule) {
   const dlpack::Exchange* exchange = open(capsule);
   if (exchange == nullptr) return nullptr;
   if (exchange->major_version != dlpack::kMajorVersion || exchange->borrow == nullptr) {
-    PyErr_SetString(PyExc_BufferError, "moefuse needs DLPack 1 tensor views, which this PyTorch lacks");
+    PyErr_SetString(PyExc_BufferError,
+                    "moefuse needs DLPack 1 tensor views, which this PyTorch lacks");
     return nullptr;
   }
   return PyCFunction_NewEx(&method, capsule, nullptr);
