@@ -99,6 +99,24 @@ def test_mlps_among_other_modules(device):
     )
 
 
+class Counting(torch.nn.Module):
+    calls = 0
+
+    def forward(self, weight):
+        self.calls += 1
+        return weight * self.calls
+
+
+def test_a_parametrization_advances_once_a_call(device):
+    s = Setting(device)
+    y, counting = s.mlp(*s.inputs), Counting()
+    torch.nn.utils.parametrize.register_parametrization(s.mlp[2], "weight0", counting)
+    counting.calls = 0
+    assert torch.equal(s.mlp(*s.inputs), y)
+    assert operators_of(s.mlp, *s.inputs) == FUSED
+    assert counting.calls == 2
+
+
 def test_built_by_appending(device):
     s, mlp = Setting(device), ops.Sequential()
     for op in s.mlp:

@@ -1,12 +1,13 @@
 """Which neighbours in a Sequential run as one fused MLP."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from moefuse import _autograd, _inputs
+from moefuse._layouts import Weights
 from moefuse.ops import _options
 from moefuse.ops._activations import ScaledActivation
 from moefuse.ops._linear import GroupedLinear
@@ -28,8 +29,8 @@ class Link(NamedTuple):
     end: int
 
 
-Step = tuple[Sequence[Link], str | None]
-"""Three links that run fused, or one and why it does not."""
+Step = tuple[Sequence[Link], Sequence[Weights] | str]
+"""Three links that run fused and their weights, or one link and why it does not."""
 
 
 class Chain:
@@ -45,33 +46,38 @@ class Chain:
             self.links.append(Link(key, op, begin, self.num_extra_inputs))
 
         # By the index of its first link: each MLP, and what keeps it from ever being fused.
-        self._mlps: dict[int, Step] = {}
+        self._mlps: dict[int, tuple[Sequence[Link], str | None]] = {}
         for index in range(len(self.links) - 2):
             window = self.links[index : index + 3]
             if all(isinstance(link.op, kind) for link, kind in zip(window, _PATTERN, strict=True)):
                 _require_matching_widths(*window)
                 self._mlps[index] = window, _lasting_obstacle(window)
 
-    def plan(self, extra_inputs: Sequence[Any], keywords: Keywords, autocast: bool) -> list[Step]:
+    def plan(
+        self, extra_inputs: Sequence[Any], keywords: Keywords, autocast: bool
+    ) -> Iterator[Step]:
+        """Each step in its turn. A weight is fetched once, as a parametrization may have state."""
         if len(extra_inputs) != self.num_extra_inputs:
             each = ", ".join(f"{link.end - link.begin} for op {link.key}" for link in self.links)
             raise ValueError(
                 f"extra inputs: expected {self.num_extra_inputs} ({each}), got {len(extra_inputs)}"
             )
-        steps: list[Step] = []
         index, reason, reason_ends = 0, _ALONE, 0
         while index < len(self.links):
             if index in self._mlps:
                 window, obstacle = self._mlps[index]
-                obstacle = obstacle or _obstacle_now(window, extra_inputs, keywords, autocast)
+                obstacle = obstacle or _obstacle_now(window, extra_inputs, keywords)
                 if obstacle is None:
-                    steps.append((window, None))
-                    index += 3
-                    continue
+                    first, _, second = window
+                    w1, w2 = first.op._weights(), second.op._weights()
+                    if autocast or w1[0].dtype == w2[0].dtype:
+                        yield window, (w1, w2)
+                        index += 3
+                        continue
+                    obstacle = f"ops {first.key} and {second.key} have weights of different dtypes"
                 reason, reason_ends = obstacle, index + 3
-            steps.append(([self.links[index]], reason if index < reason_ends else _ALONE))
+            yield [self.links[index]], reason if index < reason_ends else _ALONE
             index += 1
-        return steps
 
 
 def _require_matching_widths(fc1: Link, activation: Link, fc2: Link) -> None:
@@ -100,7 +106,7 @@ def _lasting_obstacle(window: Sequence[Link]) -> str | None:
 
 
 def _obstacle_now(
-    window: Sequence[Link], extra_inputs: Sequence[Any], keywords: Keywords, autocast: bool
+    window: Sequence[Link], extra_inputs: Sequence[Any], keywords: Keywords
 ) -> str | None:
     for key, op, _, _ in window:
         hooks = op._forward_pre_hooks or op._forward_hooks
@@ -111,8 +117,6 @@ def _obstacle_now(
         for link, inner in ((first, "output"), (second, "grad_input")):
             if keywords.get(link.key, {}).get(inner) is not None:
                 return f"op {link.key} is given {inner}, which fusion never stores"
-    if not autocast and first.op._weight_dtype() != second.op._weight_dtype():
-        return f"ops {first.key} and {second.key} have weights of different dtypes"
     if not _are_the_same(extra_inputs[first.begin], extra_inputs[second.begin]):
         return f"ops {first.key} and {second.key} are not given the same split_sizes tensor"
     return None
@@ -130,6 +134,7 @@ def _are_the_same(counts: Any, others: Any) -> bool:
 
 def run_fused(
     window: Sequence[Link],
+    weights: Sequence[Weights],
     input: Tensor,
     extra_inputs: Sequence[Any],
     keywords: Keywords,
@@ -138,8 +143,8 @@ def run_fused(
     (key1, fc1, begin, _), (_, activation, _, _), (key2, fc2, _, end) = window
     split_sizes, probs, _, *scales = extra_inputs[begin:end]
     fc1._check_input(input)
-    dtype, w1, manager1, b1 = fc1._operands(input, autocast_dtype)
-    _, w2, manager2, b2 = fc2._operands(input, autocast_dtype)
+    dtype, w1, manager1, b1 = fc1._operands(weights[0], input, autocast_dtype)
+    _, w2, manager2, b2 = fc2._operands(weights[1], input, autocast_dtype)
     counts, probs = fc1._counts(split_sizes, input), _inputs.per_row("scales", probs, input)
     bias_scale = fc2._bias_scale(scales[0], input) if scales else None
     if bias_scale is probs and probs is not None and torch.compiler.is_dynamo_compiling():

@@ -79,7 +79,7 @@ class GroupedLinear(GroupedParameters):
         """`output` and `grad_input` are buffers of the caller's for those two results."""
         self._check_input(input)
         autocast_dtype = _inputs.autocast_dtype(_inputs.device_kind(input))
-        dtype, weights, manager, bias = self._operands(input, autocast_dtype)
+        dtype, weights, manager, bias = self._operands(self._weights(), input, autocast_dtype)
         x, counts = self._rows(input, dtype), self._counts(split_sizes, input)
         scales = self._bias_scale(scales, input)
         x, options = _options.make(
@@ -118,9 +118,10 @@ class GroupedLinear(GroupedParameters):
             )
         return _inputs.per_row("scales", scales, input)
 
-    def _operands(self, input: Tensor, autocast_dtype: torch.dtype | None) -> Operands:
-        weights, biases = self._weights(), self._biases()
-        first = weights[0]
+    def _operands(
+        self, weights: list[Tensor], input: Tensor, autocast_dtype: torch.dtype | None
+    ) -> Operands:
+        first, biases = weights[0], self._biases()
         if (first.is_meta or (biases and biases[0].is_meta)) and not input.is_meta:
             self._materialise(input.device)
         if first.device != input.device:

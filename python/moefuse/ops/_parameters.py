@@ -87,9 +87,6 @@ class GroupedParameters(Operation):
     def _weights(self) -> list[Tensor]:
         return self._lookup(self._weight_names)
 
-    def _weight_dtype(self) -> torch.dtype:
-        return self._lookup(self._weight_names[:1])[0].dtype  # type: ignore[no-any-return]
-
     def _biases(self) -> list[Tensor]:
         return self._lookup(self._bias_names) if self.has_bias else []
 

@@ -1,6 +1,6 @@
 """What a Sequential would run, as the library itself answers for its build and the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +42,7 @@ class FusionReport:
 
 
 def make_report(
-    steps: Sequence[Step],
+    steps: Iterable[Step],
     device: torch.device,
     dtype: torch.dtype,
     autocast_dtype: torch.dtype | None,
@@ -50,13 +50,14 @@ def make_report(
     """`dtype` is the input's."""
     machine = describe_device(device)
     stages = []
-    for links, why_not_fused in steps:
+    for links, weights_or_reason in steps:
+        why_not_fused = weights_or_reason if isinstance(weights_or_reason, str) else None
         keys, ops = tuple(link.key for link in links), [link.op for link in links]
         if not isinstance(ops[0], GroupedLinear | ScaledActivation):
             stages.append(Stage(keys, False, None, f"{type(ops[0]).__name__} is no moefuse op"))
             continue
         if isinstance(ops[0], GroupedLinear):
-            dtype = ops[0]._weight_dtype()
+            dtype = ops[0]._weights()[0].dtype
         dtype = autocast_dtype or dtype
         refusal = machine.reason if machine.kernels is None else _refusal(ops, device, dtype)
         if refusal is not None:

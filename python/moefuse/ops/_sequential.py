@@ -47,12 +47,14 @@ class Sequential(nn.Sequential):
         keywords = self._keywords(op_kwargs) if op_kwargs else {}
         autocast_dtype = _inputs.autocast_dtype(_inputs.device_kind(input))
         steps = self._current_chain().plan(extra_inputs, keywords, autocast_dtype is not None)
-        for links, why_not_fused in steps:
-            if why_not_fused is None:
-                input = run_fused(links, input, extra_inputs, keywords, autocast_dtype)
-            else:
+        for links, weights_or_reason in steps:
+            if isinstance(weights_or_reason, str):
                 key, op, begin, end = links[0]
                 input = op(input, *extra_inputs[begin:end], **keywords.get(key, {}))
+            else:
+                input = run_fused(
+                    links, weights_or_reason, input, extra_inputs, keywords, autocast_dtype
+                )
         return input
 
     def fusion_report(
