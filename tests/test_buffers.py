@@ -68,6 +68,17 @@ def test_inner_buffers_and_indices_as_keys(device):
     assert_equals_reference(problem, {"y": output, **model.other_gradients()})
 
 
+def test_on_the_meta_device(fused):
+    model = Model(exact_mlp("cpu"), fused=fused).to("meta")
+    model.inputs = {
+        name: t.detach().to("meta").requires_grad_() for name, t in model.inputs.items()
+    }
+    x = model.inputs["x"]
+    y = model.output(op_kwargs=buffers_for(model, torch.empty_like(x), torch.empty_like(x)))
+    y.sum().backward()
+    assert y.shape == x.grad.shape == x.shape
+
+
 def test_compiled_code_fills_them_eagerly(device):
     problem = exact_mlp(device)
     model, (output, grad_input) = Model(problem), problem.dy.new_empty(2, *problem.dy.shape)

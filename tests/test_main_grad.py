@@ -63,6 +63,18 @@ def test_more_tiles_than_the_gpu_has_blocks(device, buffer_type):
     assert_main_grads(model, {"w": exact_gradients(problem)["w"] + 1})
 
 
+def test_a_transposed_output_gradient_is_copied_once(device, fused):
+    problem = exact_mlp(device)
+    model, dy = Model(problem, fused=fused, main_grad=F32), problem.dy.T.contiguous().T
+    y = model.output()
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, record_shapes=True, acc_events=True) as seen:
+        torch.autograd.grad(y, model.weights(), dy, allow_unused=True)
+    copied = [event.input_shapes[0] for event in seen.events() if event.name == "aten::clone"]
+    assert copied == [list(dy.shape)]
+    assert_main_grads(model, exact_gradients(problem))
+
+
 def test_microbatches_add_up_and_other_gradients_use_autograd(device, fused, packed):
     problem = exact_mlp(device)
     model = Model(problem, fused=fused, packed=packed, main_grad=F32)

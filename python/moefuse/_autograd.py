@@ -106,6 +106,11 @@ def _into(buffer: Tensor, write: Callable[[Tensor], Any]) -> Any:
     return buffer.detach() if isinstance(results, Tensor) else (buffer.detach(), *results[1:])
 
 
+def _for_two_calls(dy: Tensor) -> Tensor:
+    """A pass and a sink would each copy a broadcast or transposed dy."""
+    return dy if dy.stride(-1) == 1 else dy.contiguous()
+
+
 def _split(items: Sequence[Any], sizes: Sequence[int]) -> list[list[Any]]:
     parts, begin, items = [], 0, list(items)
     for size in sizes:
@@ -155,6 +160,7 @@ class GroupedLinear(torch.autograd.Function):
         manager = ctx.options.first
         sink = manager.open_sink(kept) if any(needs_dw) else None
         w = manager.for_backward(kept, x.dtype)
+        dy = dy if sink is None else _for_two_calls(dy)
 
         wanted = [needs_dx, needs_dbias, needs_dscale, any(needs_dw) and sink is None]
         results = _backward(
@@ -219,6 +225,7 @@ class GroupedMlp(torch.autograd.Function):
         sink2 = second.open_sink(kept2) if needs_dw2 else None
         sink1 = first.open_sink(kept1) if needs_dw1 else None
         w2, w1 = second.for_backward(kept2, x.dtype), first.for_backward(kept1, x.dtype)
+        dy = dy if sink2 is None else _for_two_calls(dy)
 
         # A sink takes the operands of a weight gradient, dz or h, in place of the gradient.
         wanted = [needs_dx, *needs_others]

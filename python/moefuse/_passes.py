@@ -123,7 +123,11 @@ def allocate_activation_backward(
 def activation_backward(dy: Tensor, wanted: Sequence[bool], *inputs: Any) -> list[Tensor]:
     layer, dy = activation_layer(*inputs), readable(dy)
     gradients = allocate_activation_backward(dy, wanted, *inputs)
-    structs = layer.struct, pack(dy), _pack_gradients(_library.SCALED_ACTIVATION_GRADIENTS, gradients)
+    structs = (
+        layer.struct,
+        pack(dy),
+        _pack_gradients(_library.SCALED_ACTIVATION_GRADIENTS, gradients),
+    )
     run(library.moefuse_scaled_activation_backward, dy, 0, *structs)
     return list(gradients.values())
 

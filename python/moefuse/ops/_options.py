@@ -38,6 +38,8 @@ def _check_buffers(
 ) -> tuple[Tensor, Options]:
     output = _buffer("output", options.output, input, x, width)
     grad_input = _buffer("grad_input", options.grad_input, input, x, x.shape[1])
+    if x.is_meta:  # nothing is written
+        output = grad_input = None
     origin = x if x._base is None else x._base
     if grad_input is not None and origin.is_leaf and x.requires_grad and torch.is_grad_enabled():
         # A leaf would adopt the buffer as its .grad, and the next pass overwrite what it holds.
