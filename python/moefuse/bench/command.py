@@ -51,7 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: loop on the CPU, the rest on a GPU",
     )
     parser.add_argument("--trials", type=_positive, default=7)
-    parser.add_argument("--steps", type=_positive, help="in a trial (default: 20, on the CPU 3)")
+    parser.add_argument(
+        "--steps",
+        type=_positive,
+        help=f"in a trial (default: 20, with --fusion {fusion.GPU_STEPS}, on the CPU 3)",
+    )
 
 
 class Benchmark:
@@ -75,7 +79,8 @@ class Benchmark:
         for shape in self.shapes:
             workload.require_room(shape, self.device, self.dtype)
         self.trials: int = arguments.trials
-        self.steps: int = arguments.steps or (20 if on_gpu else 3)
+        gpu_steps = fusion.GPU_STEPS if self.fusion else 20
+        self.steps: int = arguments.steps or (gpu_steps if on_gpu else 3)
 
         available = contenders.available_peers(self.device, self.dtype)
         default = contenders.default_peers(self.device, self.dtype)

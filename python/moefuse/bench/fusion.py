@@ -19,6 +19,11 @@ from moefuse.bench.workload import Shape, Workload
 _PATHS = ("fused", "unfused")
 _WEIGHTS = ("packed", "discrete", "main_grad")  # the last are discrete, with FP32 main_grad
 _COPY_BYTES = 2**29  # far beyond any cache
+_SETTLING_STEPS = 10
+_HOST_CALLS = 20
+
+GPU_STEPS = 60
+"""In a trial. A GPU's power control moves a trial of 20 by 2%, which is all that fusion gains."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +129,7 @@ class _Layer:
     def time(self, steps: int) -> Sequence[float]:
         """Milliseconds forward, backward and in all."""
         # Uncounted steps first: the previous turn's load moves the clock more than fusion does.
-        for _ in range(steps // 2):
+        for _ in range(min(steps // 2, _SETTLING_STEPS)):
             self.backward(self.forward())
         stopwatch = measure.Stopwatch(self.work.x.device)
         stopwatch.mark()
@@ -138,11 +143,11 @@ class _Layer:
         forward, backward = sum(laps[::2]) / steps, sum(laps[1::2]) / steps
         return forward, backward, forward + backward
 
-    def time_on_host(self, calls: int) -> float:
-        """Microseconds until a forward call returns, among so many in a row."""
+    def time_on_host(self) -> float:
+        """Microseconds until a forward call returns, among several in a row."""
         torch.cuda.synchronize(self.work.x.device)
         times = []
-        for _ in range(calls):
+        for _ in range(_HOST_CALLS):
             begin = time.perf_counter()
             y = self.forward()
             times.append(time.perf_counter() - begin)
@@ -157,10 +162,10 @@ class _Layer:
         )
 
 
-def _host_times(layers: Sequence[_Layer], trials: int, calls: int) -> list[list[float]]:
+def _host_times(layers: Sequence[_Layer], trials: int) -> list[list[float]]:
     """Each layer's, trial by trial. Rows make no difference, so few of them allow many trials."""
     small = [layer.with_one_row_each() for layer in layers]
-    rounds = [[layer.time_on_host(calls) for layer in small] for _ in range(10 * trials)]
+    rounds = [[layer.time_on_host() for layer in small] for _ in range(10 * trials)]
     return [list(times) for times in zip(*rounds, strict=True)]
 
 
@@ -223,7 +228,7 @@ def compare(work: Workload, trials: int, steps: int, progress: measure.Progress)
 
     turns = {key: partial(layer.time, steps) for key, layer in layers.items()}
     times = measure.medians_in_turns(turns, trials, progress)
-    on_host = _host_times(list(layers.values()), trials, steps) if work.x.is_cuda else []
+    on_host = _host_times(list(layers.values()), trials) if work.x.is_cuda else []
     timings = []
     for index, (key, (forward, backward, step)) in enumerate(times.items()):
         host = (statistics.median(on_host[index]), min(on_host[index])) if on_host else (None, None)
