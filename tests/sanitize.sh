@@ -8,7 +8,9 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 
 (($#)) || set -- memcheck racecheck synccheck
 for tool; do
+  # Host backtraces keep Python frames alive, and autograd then copies the gradients they hold.
   compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=moefuse \
+    --show-backtrace device \
     "${PYTHON:-python3}" -m pytest -q -k "cuda and not graph" -m "not large" \
     test_exact.py test_rows.py test_accuracy.py test_determinism.py test_main_grad.py \
     test_weights.py

@@ -109,20 +109,22 @@ def test_empty_experts_and_batches(device, fused, packed, counts, spare, overwri
 
 def test_hooks_see_the_flag_a_placeholder_and_the_finished_buffer(device, fused, packed):
     model = Model(exact_mlp(device), fused=fused, packed=packed, main_grad=F32)
-    seen = {}
+    seen, placeholders = {}, []
 
     def hook(weight):
         assert weight.grad_added_to_main_grad
         assert (weight.grad.shape, weight.grad.dtype) == (weight.shape, weight.dtype)
-        seen[weight] = weight.main_grad.clone(), weight.grad.data_ptr()
+        seen[weight] = weight.main_grad.clone()
+        placeholders.append(weight.grad)  # held, so that no copy could reuse its address
         weight.grad = None
 
     for weight in model.weights():
         weight.grad_added_to_main_grad = False
         weight.register_post_accumulate_grad_hook(hook)
     model.step()
-    assert all(torch.equal(seen[weight][0], weight.main_grad) for weight in model.weights())
-    assert len({address for _, address in seen.values()}) == 2  # one for each shape
+    model.step()
+    assert all(torch.equal(seen[weight], weight.main_grad) for weight in model.weights())
+    assert len({placeholder.data_ptr() for placeholder in placeholders}) == 2  # one for each shape
 
 
 def test_a_zeroed_placeholder_takes_the_gradient_of_another_use(device, fused):
