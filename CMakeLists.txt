@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(moefuse VERSION 0.2.1 LANGUAGES CXX)
+project(moefuse VERSION 0.3.0 LANGUAGES CXX)
 
 set(MOEFUSE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for wherever nvcc is found")
 set(MOEFUSE_OPENBLAS_DIR "" CACHE PATH "A scipy-openblas32 folder to bundle, instead of the system's BLAS")
@@ -19,12 +19,18 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(moefuse SHARED
   src/api/arguments.cpp
   src/api/entries.cpp
+  src/api/quantization_arguments.cpp
   src/api/tensor_reader.cpp
   src/cpu/backend.cpp
   src/cpu/convert.cpp
+  src/cpu/factor.cpp
   src/cpu/gemms.cpp
+  src/cpu/quantize.cpp
   src/cpu/rowwise.cpp
   src/cpu/sgemm.cpp
+  src/layers/fp8_linear.cpp
+  src/layers/fp8_mlp.cpp
+  src/layers/fp8_weights.cpp
   src/layers/grouped_linear.cpp
   src/layers/grouped_mlp.cpp)
 add_library(moefuse::moefuse ALIAS moefuse)

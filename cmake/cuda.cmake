@@ -22,10 +22,14 @@ target_sources(moefuse PRIVATE
   src/cuda/address_table.cu
   src/cuda/backend.cpp
   src/cuda/plan.cu
+  src/cuda/quantize.cu
   src/cuda/rowwise.cu
   src/cuda/runtime.cpp
   src/cuda/sm90/activation_backward_gemm.cu
   src/cuda/sm90/activation_gemm.cu
+  src/cuda/sm90/fp8_activation_backward_gemm.cu
+  src/cuda/sm90/fp8_activation_gemm.cu
+  src/cuda/sm90/fp8_plain_gemms.cu
   src/cuda/sm90/plain_gemms.cu
   src/cuda/sm90/tensor_map.cpp)
 # The target is given as a flag: CMake's own spelling of 90a would add PTX, or is not understood.

@@ -4,11 +4,13 @@
 
 With --compare, a copy of the model whose experts are a plain PyTorch loop trains on the same
 batches, and both losses are printed. A GPU computes in BF16 over FP32 parameters, a CPU in FP32.
+With --recipe, a copy whose experts multiply in FP8 trains beside it too.
 """
 
 import argparse
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -19,6 +21,7 @@ import moefuse
 
 BYTE_VALUES = 256
 BALANCE_WEIGHT = 0.01
+RECIPES = {"fp8": moefuse.FP8Block()}
 
 # (x, w1, w2, counts, probs) -> y, for rows sorted by expert.
 Experts = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -121,10 +124,10 @@ class Trainer:
         return loss.detach()
 
 
-def train(text: bytes, size: Size, device: torch.device, steps: int, compare: bool) -> None:
-    trainers = {"moefuse": Trainer(size, moefuse.grouped_mlp, device)}
-    if compare:
-        trainers["pytorch"] = Trainer(size, plain_experts, device)
+def train(
+    text: bytes, size: Size, device: torch.device, steps: int, lines: int, field: dict[str, Experts]
+) -> None:
+    trainers = {name: Trainer(size, experts, device) for name, experts in field.items()}
     all_windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(
         0, size.context + 1, 1
     )
@@ -137,7 +140,7 @@ def train(text: bytes, size: Size, device: torch.device, steps: int, compare: bo
         chosen = torch.randint(len(all_windows), (size.batch,), generator=generator)
         windows = all_windows[chosen].to(device, torch.long)
         losses.append(torch.stack([trainer.step(windows) for trainer in trainers.values()]))
-        if step % max(1, steps // 10) == 0 or step == steps:
+        if step % max(1, steps // lines) == 0 or step == steps:
             means = torch.stack(losses).mean(dim=0).tolist()
             print(f"{step:6}", *(f"{mean:9.4f}" for mean in means), flush=True)
             losses.clear()
@@ -149,6 +152,8 @@ def main() -> None:
     )
     parser.add_argument("text", type=Path, help="any file; it is read as bytes")
     parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--lines", type=int, default=10, help="how often to print the loss")
+    parser.add_argument("--recipe", choices=RECIPES, help="train under this recipe beside it")
     parser.add_argument("--compare", action="store_true", help="train plain PyTorch beside it")
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
@@ -162,11 +167,18 @@ def main() -> None:
         parser.error(f"{arguments.text}: {error.strerror}")
     if len(text) <= size.context:
         parser.error(f"{arguments.text}: expected more than {size.context} bytes, got {len(text)}")
-    if arguments.steps < 1:
-        parser.error(f"--steps: expected at least 1, got {arguments.steps}")
+    for name in ("steps", "lines"):
+        if (value := getattr(arguments, name)) < 1:
+            parser.error(f"--{name}: expected at least 1, got {value}")
     if report.kernels is None:
         parser.error(f"no kernels for {arguments.device}: {report.reason}; try --device cpu")
-    train(text, size, torch.device(arguments.device), arguments.steps, arguments.compare)
+
+    field: dict[str, Experts] = {"moefuse": moefuse.grouped_mlp}
+    if arguments.recipe:
+        field[arguments.recipe] = partial(moefuse.grouped_mlp, recipe=RECIPES[arguments.recipe])
+    if arguments.compare:
+        field["pytorch"] = plain_experts
+    train(text, size, torch.device(arguments.device), arguments.steps, arguments.lines, field)
 
 
 if __name__ == "__main__":

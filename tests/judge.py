@@ -15,10 +15,10 @@ def assert_rows_close(label, actual, expected, tolerance, least_scale=0.0):
     assert not bad, f"{label}: rows {bad[:8]} are off by {(errors / scales)[bad[:8]].tolist()}"
 
 
-def assert_matches_reference(problem, results=None):
+def assert_matches_reference(problem, results=None, tolerance=None):
     results = results or problem.run()
     expected = problem.expected()
-    tolerance = TOLERANCES[problem.dy.dtype]
+    tolerance = tolerance or TOLERANCES[problem.dy.dtype]
     sizes = [*problem.counts, len(problem.dy) - sum(problem.counts)]
     for name, result in results.items():
         like = problem.tensors.get(name, problem.dy)

@@ -1,11 +1,13 @@
 """Random layers, scaled so that their results are near 1, and the ways to run them."""
 
+import contextlib
 import dataclasses
 
 import torch
 
 import moefuse
 import reference
+import reference_fp8
 import routes
 
 ROW_TENSORS = ("x", "probs", "bias_scale")
@@ -18,6 +20,7 @@ class Problem:
     dy: torch.Tensor
     activation: object = None  # None for a linear layer
     route: str = "packed"  # see routes.py
+    recipe: object = None
 
     def replace(self, **tensors):
         """With other tensors. None leaves one out."""
@@ -35,6 +38,9 @@ class Problem:
     def by(self, route):
         return dataclasses.replace(self, route=route)
 
+    def under(self, recipe):
+        return dataclasses.replace(self, recipe=recipe)
+
     def take_rows(self, rows, counts):
         taken = {name: t[rows] for name, t in self.tensors.items() if name in ROW_TENSORS}
         return self.replace(dy=self.dy[rows], **taken).with_counts(counts)
@@ -42,9 +48,10 @@ class Problem:
     def forward(self, counts=None, **tensors):
         if counts is None:
             counts = torch.tensor(self.counts, device=self.dy.device)
-        return routes.ROUTES[self.route](
-            self.activation, **{**self.tensors, **tensors, "counts": counts}
-        )
+        with contextlib.nullcontext() if self.recipe is None else moefuse.autocast(self.recipe):
+            return routes.ROUTES[self.route](
+                self.activation, **{**self.tensors, **tensors, "counts": counts}
+            )
 
     def run(self, counts=None, wanted=None):
         """y, and each wanted gradient under the name of its input."""
@@ -57,17 +64,23 @@ class Problem:
         leaves = {
             name: t.detach().cpu().double().requires_grad_() for name, t in self.tensors.items()
         }
+        product = reference.plain_product if self.recipe is None else self._fp8_product
         if self.activation is None:
-            y = reference.linear(**leaves, counts=self.counts)
+            y = reference.linear(**leaves, counts=self.counts, product=product)
         else:
             y = reference.mlp(
                 **leaves,
                 counts=self.counts,
                 activation=self.activation,
                 z_type=self.dy.dtype,
-                other_type=self.dy.dtype if every_rounding else torch.float64,
+                other_type=self.dy.dtype if every_rounding or self.recipe else torch.float64,
+                product=product,
+                w1_parts=2 if self.route.startswith("gate-up") else 1,
             )
         return results_of(y, leaves, self.dy.cpu().double())
+
+    def _fp8_product(self, rows, weight):
+        return reference_fp8.Product.apply(rows, weight, self.dy.dtype, self.recipe.power_of_two)
 
 
 def results_of(y, leaves, dy):
@@ -113,6 +126,23 @@ class Exact(Normal):
 
     def weight_scale(self, depth):
         return 0.25
+
+
+class ExactInFp8(Exact):
+    """Signs times a power of two for each row, each column and each 128 x 128 block, so that scales
+    differ in every direction. E4M3 holds them, and a block's sum fits the 14 bits of an FP8 MMA."""
+
+    def values(self, *shape):
+        *outer, rows, columns = shape
+
+        def draw(low, high, *size):
+            return torch.randint(low, high + 1, (*outer, *size), generator=self.generator)
+
+        blocks = draw(-3, -1, rows // 128 + 1, columns // 128 + 1)
+        blocks = blocks.repeat_interleave(128, -2).repeat_interleave(128, -1)[..., :rows, :columns]
+        return draw(-1, 1, rows, columns) * 2.0 ** (
+            blocks + draw(0, 1, rows, 1) + draw(0, 1, 1, columns)
+        )
 
 
 def exact_mlp(device, dtype=torch.bfloat16, counts=(70, 0, 130), hidden=72, width=40, **options):

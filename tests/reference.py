@@ -18,9 +18,13 @@ class Round(torch.autograd.Function):
         return gradient.to(ctx.gradient_type).double(), None, None
 
 
-def linear(x, w, counts, bias=None, bias_scale=None):
+def plain_product(rows, weight):
+    return rows @ weight.T
+
+
+def linear(x, w, counts, bias=None, bias_scale=None, product=plain_product):
     *pieces, spare = x.split([*counts, len(x) - sum(counts)])
-    y = torch.cat([rows @ weight.T for rows, weight in zip(pieces, w.unbind(), strict=True)])
+    y = torch.cat([product(rows, weight) for rows, weight in zip(pieces, w.unbind(), strict=True)])
     if bias is not None:
         scale = 1 if bias_scale is None else bias_scale[: len(y), None]
         y = y + scale * bias.repeat_interleave(torch.tensor(counts), dim=0)
@@ -56,9 +60,15 @@ def mlp(
     activation,
     z_type,
     other_type,
+    product=plain_product,
+    w1_parts=1,
 ):
     """z is rounded to `z_type`, since a clamp's gradient jumps and must be judged at the same z.
     h, and the gradients of z and h, are rounded to `other_type`."""
-    z = Round.apply(linear(x, w1, counts, b1), z_type, other_type)
+
+    def by_parts(rows, weight):
+        return torch.cat([product(rows, part) for part in weight.chunk(w1_parts)], dim=1)
+
+    z = Round.apply(linear(x, w1, counts, b1, product=by_parts), z_type, other_type)
     h = activate(z, activation) * (1 if probs is None else probs[:, None])
-    return linear(Round.apply(h, other_type, other_type), w2, counts, b2, bias_scale)
+    return linear(Round.apply(h, other_type, other_type), w2, counts, b2, bias_scale, product)

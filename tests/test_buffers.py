@@ -123,7 +123,7 @@ def test_the_gradient_may_not_overwrite_the_one_that_it_comes_from(device):
 def test_bad_keywords(device):
     model = Model(exact_mlp(device))
     for op_kwargs, message in (
-        ({0: {"out": None}}, "expected output or grad_input, got 'out'"),
+        ({0: {"out": None}}, "expected output, grad_input or quantized_weight, got 'out'"),
         ({1: {"output": None}}, "expected a GroupedLinear that is in this Sequential"),
         ({torch.nn.ReLU(): {"output": None}}, "got ReLU"),
     ):

@@ -56,6 +56,24 @@ def test_bench_compares_fused_with_unfused(capsys, device):
         assert min(result["bandwidths"].values()) > 0
 
 
+def test_bench_takes_a_recipe(capsys, device):
+    options = ["--device", device.type, "--recipe", "fp8", "--counts", "ragged", *QUICK]
+    (result,) = run_json(capsys, "bench", "4x200x128x128", *options, "--peers", "no-recipe")[
+        "results"
+    ]
+    assert 0.03 < result["error"] < 0.09
+    assert list(result["timings"]) == ["moefuse", "no-recipe"]
+    (result,) = run_json(capsys, "bench", "4x200x128x128", *options, "--fusion")["results"]
+    assert 0.03 < result["error"] < 0.09
+
+
+def test_bench_times_the_quantizers(capsys, device):
+    options = ["--device", device.type, "--quantizers", "--counts", "ragged", *QUICK]
+    (result,) = run_json(capsys, "bench", "4x200x128x128", *options)["results"]
+    assert len(result["bandwidths"]) == 7
+    assert min(result["bandwidths"].values()) > 0
+
+
 def test_bench_prints_a_table_apart_from_its_progress(capsys):
     assert cli.main(["bench", "2x8x8x8", "--device", "cpu", *QUICK]) == 0
     table, progress = capsys.readouterr()
@@ -67,8 +85,8 @@ def test_bench_prints_a_table_apart_from_its_progress(capsys):
 def test_bench_times_no_wrong_result(capsys, monkeypatch, factor):
     right = moefuse.grouped_mlp
 
-    def one_wrong_expert(x, w1, w2, *rest):
-        return right(x, w1, torch.cat([w2[:-1], w2[-1:] * factor]), *rest)
+    def one_wrong_expert(x, w1, w2, *rest, **keywords):
+        return right(x, w1, torch.cat([w2[:-1], w2[-1:] * factor]), *rest, **keywords)
 
     monkeypatch.setattr(moefuse, "grouped_mlp", one_wrong_expert)
     assert cli.main(["bench", "16x8x32x32", "--device", "cpu", *QUICK]) == 1
@@ -85,7 +103,7 @@ def test_bench_times_no_wrong_result(capsys, monkeypatch, factor):
         (["2x8x12x8"], "H to be a multiple of 8"),
         (["5000x1x8x8"], "expected 1 to 4096 experts"),
         (["4096x8x1048576x1048576"], "needs at least"),
-        (["--peers", "compiled"], "--peers: expected some of ['loop']"),
+        (["--peers", "compiled"], "--peers: expected some of ['loop', 'no-recipe']"),
     ],
 )
 def test_bench_names_bad_input(capsys, arguments, message):

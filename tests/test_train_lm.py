@@ -22,6 +22,15 @@ def test_the_loss_falls_and_follows_plain_pytorch(device):
     assert ours == pytest.approx(plain, rel=1e-3 if device.type == "cpu" else 1e-2)
 
 
+def test_the_loss_in_fp8_follows_the_loss_without(device):
+    child = train_lm(ROOT / "LICENSE", "--recipe", "fp8", "--steps", "60", "--device", device.type)
+    assert child.returncode == 0, child.stderr
+    rows = [map(float, line.split()) for line in child.stdout.splitlines()[2:]]
+    _, without, fp8 = zip(*rows, strict=True)
+    assert fp8 != without
+    assert fp8 == pytest.approx(without, rel=1e-2)
+
+
 def test_any_bytes_are_text(tmp_path):
     path = tmp_path / "utf 16.txt"
     path.write_text("Grüße, 世界\r\n" * 3, encoding="utf-16")

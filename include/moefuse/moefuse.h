@@ -45,7 +45,9 @@ enum moefuse_dtype {
   MOEFUSE_FLOAT32 = 3,
   MOEFUSE_FLOAT64 = 4,
   MOEFUSE_INT32 = 5,
-  MOEFUSE_INT64 = 6
+  MOEFUSE_INT64 = 6,
+  MOEFUSE_FLOAT8_E4M3 = 7,
+  MOEFUSE_UINT8 = 8
 };
 
 enum { MOEFUSE_CPU = -1, MOEFUSE_MAX_RANK = 3 };
@@ -77,6 +79,28 @@ typedef struct moefuse_context {
   int32_t threads;        /* CPU threads, or 0 for OpenMP's default; unused on a GPU */
 } moefuse_context;
 
+/* ---- Recipes: in what a layer's GEMMs multiply ----
+ *
+ * Under MOEFUSE_FP8_BLOCK, widths are multiples of 32, and two more kinds of tensor appear.
+ *
+ * A weight may be quantized already. It is then E4M3 with strides that are multiples of 16, and its
+ * scales are float32 [E, ceil(out / 128), ceil(in / 128)] with any strides. Its gradient has the
+ * compute type.
+ *
+ * "Blocks" are a matrix [R, C] as a weight gradient reads it, passed from one call to a later one
+ * with the same counts. They are uint8 [(R + 127 min(R, E)) / 128, ceil(C / 128),
+ * MOEFUSE_BLOCK_BYTES], 16-byte aligned, with the last two dimensions contiguous. Their content is
+ * private to one version of the library. */
+
+enum moefuse_recipe_kind { MOEFUSE_NO_RECIPE = 0, MOEFUSE_FP8_BLOCK = 1 };
+
+enum { MOEFUSE_BLOCK_BYTES = 16896 };
+
+typedef struct moefuse_recipe {
+  int32_t kind;        /* a moefuse_recipe_kind */
+  int32_t fp32_scales; /* 0 makes every scale a power of two */
+} moefuse_recipe;
+
 /* ---- Grouped linear: y[r] = w[e] x[r] + bias_scale[r] * bias[e] ---- */
 
 typedef struct moefuse_linear {
@@ -87,6 +111,11 @@ typedef struct moefuse_linear {
   moefuse_tensor counts;
   moefuse_tensor bias;       /* optional [E, out] */
   moefuse_tensor bias_scale; /* optional [R], of any floating type; needs bias */
+  moefuse_recipe recipe;
+  moefuse_tensor w_scales; /* present if w is quantized */
+  /* Optional, under a recipe: blocks that the forward pass fills from x. The backward pass then
+   * reads them, and of x only the shape. */
+  moefuse_tensor x_blocks;
 } moefuse_linear;
 
 /* Each has the shape and dtype of its input, and strides of its own. Absent ones cost nothing. */
@@ -95,15 +124,20 @@ typedef struct moefuse_linear_gradients {
   moefuse_tensor w;
   moefuse_tensor bias;
   moefuse_tensor bias_scale;
+  moefuse_tensor dy_blocks; /* under a recipe: dy as blocks, for moefuse_weight_gradient */
 } moefuse_linear_gradients;
 
-/* The workspace of either pass. Like every query, it checks the layer and launches nothing. */
+/* The workspace of the forward pass, and without a recipe of either pass. Like every query, it
+ * checks the layer and launches nothing. */
 MOEFUSE_API moefuse_status moefuse_linear_workspace(const moefuse_linear* layer, size_t* bytes);
 
 /* y is [R, out]. */
 MOEFUSE_API moefuse_status moefuse_linear_forward(const moefuse_linear* layer,
                                                   const moefuse_tensor* y,
                                                   const moefuse_context* context);
+
+MOEFUSE_API moefuse_status moefuse_linear_backward_workspace(
+    const moefuse_linear* layer, const moefuse_linear_gradients* gradients, size_t* bytes);
 
 /* dy is [R, out]. */
 MOEFUSE_API moefuse_status moefuse_linear_backward(const moefuse_linear* layer,
@@ -113,7 +147,8 @@ MOEFUSE_API moefuse_status moefuse_linear_backward(const moefuse_linear* layer,
 
 /* ---- A weight gradient on its own: dw[e] = the sum over its rows of dy[r] x[r]^T ----
  *
- * For one that is computed later than the rest, kept in another type, or added up over batches. */
+ * For one that is computed later than the rest, kept in another type, or added up over batches. It
+ * multiplies in FP8 if x and dy are both blocks. */
 
 typedef struct moefuse_weight_gradient {
   moefuse_tensor x;      /* [R, in] */
@@ -198,6 +233,11 @@ typedef struct moefuse_mlp {
   /* Optional [E, F, H]: the up projection, where it is a tensor of its own. w1 is then the gate
    * alone, [E, F, H] with the same last two strides, and the activation has no interleave. */
   moefuse_tensor w1_up;
+  moefuse_recipe recipe;
+  moefuse_tensor w1_scales;    /* these four as in moefuse_linear */
+  moefuse_tensor w1_up_scales; /* with the last two strides of w1_scales */
+  moefuse_tensor w2_scales;
+  moefuse_tensor x_blocks;
 } moefuse_mlp;
 
 /* Each has the shape and dtype of its input, and strides of its own. Absent ones cost nothing. */
@@ -210,9 +250,11 @@ typedef struct moefuse_mlp_gradients {
   moefuse_tensor b2;
   moefuse_tensor bias_scale;
   moefuse_tensor w1_up;
-  /* For moefuse_weight_gradient, which makes that of w1 from (x, z) and that of w2 from (h, dy). */
-  moefuse_tensor z; /* [R, 2F], the gradient of z */
-  moefuse_tensor h; /* [R, F], h itself */
+  /* For moefuse_weight_gradient, which makes that of w1 from (x, z) and that of w2 from (h, dy).
+   * Under a recipe they are blocks, and with w1_up those of z are the gate's and then the up's. */
+  moefuse_tensor z;         /* [R, 2F], the gradient of z */
+  moefuse_tensor h;         /* [R, F], h itself */
+  moefuse_tensor dy_blocks; /* under a recipe only */
 } moefuse_mlp_gradients;
 
 MOEFUSE_API moefuse_status moefuse_mlp_forward_workspace(const moefuse_mlp* layer, size_t* bytes);
@@ -231,6 +273,34 @@ MOEFUSE_API moefuse_status moefuse_mlp_backward(const moefuse_mlp* layer, const 
                                                 const moefuse_tensor* z,
                                                 const moefuse_mlp_gradients* gradients,
                                                 const moefuse_context* context);
+
+/* ---- Quantized tensors. docs/fp8.md gives their layout. ---- */
+
+enum moefuse_format { MOEFUSE_FP8_1X128 = 0, MOEFUSE_FP8_128X128 = 1 };
+
+typedef struct moefuse_quantization {
+  /* [R, C] or a stack [E, R, C], laid out like a weight, of any size. On a GPU too it may be
+   * float32. */
+  moefuse_tensor x;
+  moefuse_tensor counts; /* optional, for a matrix with contiguous rows: as in moefuse_linear */
+  moefuse_tensor data;   /* a contiguous E4M3 vector, 16-byte aligned, with as many values as x */
+  moefuse_tensor scales; /* a contiguous float32 vector, as long as the layout says */
+  int32_t format;        /* a moefuse_format */
+  int32_t columnwise;
+  int32_t fp32_scales; /* as in moefuse_recipe */
+} moefuse_quantization;
+
+/* The workspace of either direction. */
+MOEFUSE_API moefuse_status moefuse_quantization_workspace(const moefuse_quantization* job,
+                                                          size_t* bytes);
+
+/* From x to data and scales. */
+MOEFUSE_API moefuse_status moefuse_quantize(const moefuse_quantization* job,
+                                            const moefuse_context* context);
+
+/* From data and scales to x, which is float32 and not discrete. */
+MOEFUSE_API moefuse_status moefuse_dequantize(const moefuse_quantization* job,
+                                              const moefuse_context* context);
 
 /* ---- The library and the machine ---- */
 

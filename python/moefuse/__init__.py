@@ -8,20 +8,26 @@ from moefuse import _library
 from moefuse.activations import ClampedGeGLU, GeGLU, ReLU2, SwiGLU
 from moefuse.devices import DeviceReport, describe_device
 from moefuse.functional import GateUp, grouped_linear, grouped_mlp
+from moefuse.quantized import QuantizedTensor, quantize
+from moefuse.recipes import FP8Block, autocast
 
 __version__: str = _library.library.moefuse_version().decode()
 
 __all__ = [
     "ClampedGeGLU",
     "DeviceReport",
+    "FP8Block",
     "GateUp",
     "GeGLU",
+    "QuantizedTensor",
     "ReLU2",
     "SwiGLU",
+    "autocast",
     "describe_device",
     "grouped_linear",
     "grouped_mlp",
     "ops",
+    "quantize",
 ]
 
 if TYPE_CHECKING:

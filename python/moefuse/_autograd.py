@@ -17,7 +17,10 @@ from moefuse._layouts import Weights
 
 Gradients = Sequence[Tensor | None]
 Sink = Callable[[Tensor, Tensor, Tensor], Gradients]
-"""Disposes of the weight gradient of (x, dy, counts). Returns what autograd gets instead."""
+"""Disposes of the weight gradient of (x, dy, counts). Returns what autograd gets instead.
+
+Under a recipe, x and dy are FP8 blocks.
+"""
 
 
 class WeightManager:
@@ -29,6 +32,10 @@ class WeightManager:
 
     def for_backward(self, kept: Weights, dtype: torch.dtype) -> Weights:
         return kept
+
+    def for_sink(self, leaves: Weights) -> Weights:
+        """What to keep of them if the layer reads a quantized form instead."""
+        return []
 
     def open_sink(self, kept: Weights) -> Sink | None:
         """None to have the layer compute the gradient. Raises before anything is written."""
@@ -103,7 +110,7 @@ def _into(buffer: Tensor, write: Callable[[Tensor], Any]) -> Any:
         torch.autograd.graph.increment_version(buffer)
         return results
     buffer.copy_(target)
-    return buffer.detach() if isinstance(results, Tensor) else (buffer.detach(), *results[1:])
+    return [buffer.detach(), *results[1:]]
 
 
 def _for_two_calls(dy: Tensor) -> Tensor:
@@ -125,52 +132,93 @@ def _spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
     return [next(remaining) if is_wanted else None for is_wanted in wanted]
 
 
-def _per_leaf(packed: Tensor | None, weights: Weights, leaves: int) -> Gradients:
-    if packed is None:
-        return [None] * leaves
-    return [packed] if _layouts.is_packed(weights) else packed.unbind()
+class _Weight(NamedTuple):
+    """What the backward pass must know of one weight's leaves."""
+
+    manager: WeightManager
+    quantized: int  # this many lead, and have no gradient
+    others: int
+    is_packed: bool
+
+    def for_backward(self, kept: Weights, dtype: torch.dtype) -> Weights:
+        return kept[: self.quantized] if self.quantized else self.manager.for_backward(kept, dtype)
+
+    def gradients(self, packed: Tensor | None, sink: Sink | None, *operands: Tensor) -> Gradients:
+        """One for each leaf: from the sink if there is one, and else from `packed`."""
+        others: Gradients = [None] * self.others
+        if sink is not None:
+            others = sink(*operands)
+        elif packed is not None:
+            others = [packed] if self.is_packed else packed.unbind()
+        return [*[None] * self.quantized, *others]
+
+
+def _open(
+    manager: WeightManager, leaves: Weights, dtype: torch.dtype
+) -> tuple[_Weight, Weights, Weights]:
+    """Also returns the tensors to read, and those to keep."""
+    quantized = _layouts.quantized_count(leaves)
+    read, others = leaves[:quantized], leaves[quantized:]
+    weight = _Weight(
+        manager, quantized, len(others), len(others) > 0 and _layouts.is_packed(others)
+    )
+    if quantized:
+        return weight, read, [*read, *manager.for_sink(others)]
+    return weight, *manager.for_forward(leaves, dtype)
+
+
+def _keep(ctx: Any, by_products: Sequence[Tensor], *others: Tensor | None) -> None:
+    ctx.save_for_backward(*others)
+    ctx.mark_non_differentiable(*by_products)
+    ctx.set_materialize_grads(False)  # or autograd would make zeros of their size
 
 
 class GroupedLinear(torch.autograd.Function):
+    """`call` is keep_x, the recipe and the options."""
+
     @staticmethod
     def forward(
         ctx: Any,
-        options: Options,
+        call: tuple[bool, int, Options],
         x: Tensor,
         counts: Tensor,
         bias: Tensor | None,
         bias_scale: Tensor | None,
         *leaves: Tensor,
     ) -> Any:
-        w, kept = options.first.for_forward(list(leaves), x.dtype)
+        keep_x, recipe, options = ctx.call = call
+        ctx.weight, w, kept = _open(options.first, list(leaves), x.dtype)
         tensors = x, counts, bias, bias_scale
+        inputs = keep_x, *tensors, w, recipe
         if options.output is None:
             run = _kernel_or_operator(_operators.grouped_linear, _passes.linear, (*tensors, *w))
-            y = run(*tensors, w)
+            results = run(*inputs)
         else:
-            y = _into(options.output, lambda target: _passes.linear(*tensors, w, y=target))
-        ctx.save_for_backward(*tensors, *kept)
-        ctx.options = options
-        return y
+            results = _into(options.output, lambda target: _passes.linear(*inputs, y=target))
+        _keep(ctx, results[1:], results[-1] if recipe else x, *tensors[1:], *kept)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
+    def backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:
+        if dy is None:
+            return (None,) * len(ctx.needs_input_grad)
+        (_keep_x, recipe, options), weight = ctx.call, ctx.weight
         x, counts, bias, bias_scale, *kept = ctx.saved_tensors
-        _, needs_dx, _, needs_dbias, needs_dscale, *needs_dw = ctx.needs_input_grad
-        manager = ctx.options.first
-        sink = manager.open_sink(kept) if any(needs_dw) else None
-        w = manager.for_backward(kept, x.dtype)
+        _call, needs_dx, _counts, needs_dbias, needs_dscale, *needs_dw = ctx.needs_input_grad
+        sink = weight.manager.open_sink(kept) if any(needs_dw) else None
+        w = weight.for_backward(kept, dy.dtype)
         dy = dy if sink is None else _for_two_calls(dy)
 
         wanted = [needs_dx, needs_dbias, needs_dscale, any(needs_dw) and sink is None]
+        wanted += [recipe != 0 and sink is not None]
         results = _backward(
             _operators.grouped_linear_backward,
             _passes.linear_backward,
-            ctx.options.grad_input if needs_dx else None,
-            *(dy, wanted, x, counts, bias, bias_scale, w),
+            options.grad_input if needs_dx else None,
+            *(dy, wanted, x, counts, bias, bias_scale, w, recipe),
         )
-        dx, dbias, dscale, dw = _spread(results, wanted)
-        dws = _per_leaf(dw, w, len(needs_dw)) if sink is None else sink(x, dy, counts)
+        dx, dbias, dscale, dw, dy_blocks = _spread(results, wanted)
+        dws = weight.gradients(dw, sink, x, dy_blocks if recipe else dy, counts)
         return None, dx, None, dbias, dscale, *dws
 
 
@@ -191,74 +239,68 @@ class ScaledActivation(torch.autograd.Function):
 
 class GroupedMlp(torch.autograd.Function):
     """Its tensors are x, counts, probs, b1, b2, bias_scale, and then the leaves of the weights.
-    `call` is keep_z, how many of those belong to w1, w1_up and w2, the settings and the options."""
+    `call` is keep_x and keep_z, how many leaves belong to w1, w1_up and w2, the recipe and the
+    activation's settings, and the options."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, Tensor]:
-        keep_z, leaves, settings, (first, second, output, _) = ctx.call = call
-        others, w1, w1_up, w2 = _split(tensors, (6, *leaves))
-        dtype = others[0].dtype
-        w1, kept1 = first.for_forward(w1, dtype)
-        w2, kept2 = second.for_forward(w2, dtype)
-        inputs = *others, w1, w1_up, w2, *settings
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
+        keeps, leaves, settings, (first, second, output, _) = ctx.call = call
+        (x, *others), w1, w1_up, w2 = _split(tensors, (6, *leaves))
+        weight1, w1, kept1 = _open(first, w1, x.dtype)
+        weight_up, w1_up, kept_up = _open(BY_AUTOGRAD, w1_up, x.dtype)
+        weight2, w2, kept2 = _open(second, w2, x.dtype)
+        inputs = *keeps, x, *others, w1, w1_up, w2, *settings
         if output is None:
-            run = _kernel_or_operator(_operators.grouped_mlp, _passes.mlp, tensors)
-            y, z = run(keep_z, *inputs)
+            results = _kernel_or_operator(_operators.grouped_mlp, _passes.mlp, tensors)(*inputs)
         else:
-            y, z = _into(output, lambda target: _passes.mlp(keep_z, *inputs, y=target))
+            results = _into(output, lambda target: _passes.mlp(*inputs, y=target))
 
-        ctx.save_for_backward(z, *others, *kept1, *w1_up, *kept2)
-        ctx.kept_sizes = len(kept1), len(w1_up), len(kept2)
-        ctx.mark_non_differentiable(z)
-        ctx.set_materialize_grads(False)  # or autograd would make zeros the size of z
-        return y, z
+        recipe, z = settings[0], results[1]
+        _keep(ctx, results[1:], z, results[-1] if recipe else x, *others, *kept1, *kept_up, *kept2)
+        ctx.weights = weight1, weight_up, weight2
+        ctx.kept_sizes = len(kept1), len(kept_up), len(kept2)
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, _dz: None) -> tuple[Any, ...]:
+    def backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
-        _, leaves, settings, (first, second, _, grad_input) = ctx.call
+        _keeps, leaves, settings, (first, second, _output, grad_input) = ctx.call
+        (weight1, weight_up, weight2), recipe = ctx.weights, settings[0]
         (z,), others, kept1, w1_up, kept2 = _split(ctx.saved_tensors, (1, 6, *ctx.kept_sizes))
         x, counts = others[:2]
-        (_, needs_dx, _, *needs_others), *by_leaf = _split(ctx.needs_input_grad, (7, *leaves))
-        needs_dw1, needs_dup, needs_dw2 = (any(needs) for needs in by_leaf)
+        needs, *by_leaf = _split(ctx.needs_input_grad, (7, *leaves))
+        needs_dx, needs_others = needs[1], needs[3:]
+        needs_dw1, needs_dup, needs_dw2 = (any(of_weight) for of_weight in by_leaf)
         sink2 = second.open_sink(kept2) if needs_dw2 else None
         sink1 = first.open_sink(kept1) if needs_dw1 else None
-        w2, w1 = second.for_backward(kept2, x.dtype), first.for_backward(kept1, x.dtype)
+        w2, w1 = weight2.for_backward(kept2, dy.dtype), weight1.for_backward(kept1, dy.dtype)
         dy = dy if sink2 is None else _for_two_calls(dy)
 
-        # A sink takes the operands of a weight gradient, dz or h, in place of the gradient.
+        # A sink takes the operands of a weight gradient in place of the gradient.
         wanted = [needs_dx, *needs_others]
         wanted += [needs_dw1 and sink1 is None, needs_dup, needs_dw2 and sink2 is None]
-        wanted += [sink1 is not None, sink2 is not None]
+        wanted += [sink1 is not None, sink2 is not None, recipe != 0 and sink2 is not None]
         results = _backward(
             _operators.grouped_mlp_backward,
             _passes.mlp_backward,
             grad_input if needs_dx else None,
             *(dy, z, wanted, *others, w1, w1_up, w2, *settings),
         )
-        dx, *other_gradients, dw1, dup, dw2, dz, h = _spread(results, wanted)
-        dw2s = _per_leaf(dw2, w2, leaves[2]) if sink2 is None else sink2(h, dy, counts)
-        dw1s = _per_leaf(dw1, w1, leaves[0]) if sink1 is None else sink1(x, dz, counts)
-        dups = _per_leaf(dup, w1_up, leaves[1])
-        return None, dx, None, *other_gradients, *dw1s, *dups, *dw2s
+        dx, *other_gradients, dw1, dup, dw2, dz, h, dy_blocks = _spread(results, wanted)
+        dw2s = weight2.gradients(dw2, sink2, h, dy_blocks if recipe else dy, counts)
+        dw1s = weight1.gradients(dw1, sink1, x, dz, counts)
+        return None, dx, None, *other_gradients, *dw1s, *weight_up.gradients(dup, None), *dw2s
 
 
 # Unless there are options, torch.compile records just the operator, and later finds its derivative.
 
 
-def linear(
-    x: Tensor,
-    counts: Tensor,
-    bias: Tensor | None,
-    bias_scale: Tensor | None,
-    w: Weights,
-    *,
-    options: Options | None = None,
-) -> Any:
+def linear(keep_x: bool, *inputs: Any, options: Options | None = None) -> list[Tensor]:
     if options is None and is_dynamo_compiling():
-        return _operators.grouped_linear(x, counts, bias, bias_scale, w)
-    return _apply(GroupedLinear, options or _PLAIN, x, counts, bias, bias_scale, *w)
+        return _operators.grouped_linear(keep_x, *inputs)  # type: ignore[no-any-return]
+    *tensors, w, recipe = inputs
+    return list(_apply(GroupedLinear, (keep_x, recipe, options or _PLAIN), *tensors, *w))
 
 
 def activation(x: Tensor, probs: Tensor | None, *settings: float) -> Any:
@@ -267,16 +309,16 @@ def activation(x: Tensor, probs: Tensor | None, *settings: float) -> Any:
     return _apply(ScaledActivation, x, probs, settings)
 
 
-def mlp(keep_z: bool, *inputs: Any, options: Options | None = None) -> Any:
+def mlp(keep_x: bool, keep_z: bool, *inputs: Any, options: Options | None = None) -> list[Tensor]:
     if options is None and is_dynamo_compiling():
-        return _operators.grouped_mlp(keep_z, *inputs)
+        return _operators.grouped_mlp(keep_x, keep_z, *inputs)  # type: ignore[no-any-return]
     w1, w1_up, w2 = inputs[6:9]
-    call = keep_z, (len(w1), len(w1_up), len(w2)), inputs[9:], options or _PLAIN
-    return _apply(GroupedMlp, call, *inputs[:6], *w1, *w1_up, *w2)
+    call = (keep_x, keep_z), (len(w1), len(w1_up), len(w2)), inputs[9:], options or _PLAIN
+    return list(_apply(GroupedMlp, call, *inputs[:6], *w1, *w1_up, *w2))
 
 
-def needs_z(*differentiated_through_z: Tensor | None) -> bool:
-    for tensor in differentiated_through_z:
+def any_trained(*tensors: Tensor | None) -> bool:
+    for tensor in tensors:
         if tensor is not None and tensor.requires_grad:
             return torch.is_grad_enabled()
     return False

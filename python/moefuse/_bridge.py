@@ -26,6 +26,8 @@ _DTYPES = {
     torch.float64: 4,
     torch.int32: 5,
     torch.int64: 6,
+    torch.float8_e4m3fn: 7,
+    torch.uint8: 8,
 }
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 
 Counts = Tensor | Sequence[int]
 
+_CAST = (torch.float32, torch.bfloat16, torch.float16)
+
 
 def check_x(name: str, x: Tensor) -> None:
     if not isinstance(x, Tensor) or x.layout is not torch.strided:
@@ -44,8 +46,9 @@ def autocast_dtype(kind: str) -> torch.dtype | None:
 
 
 def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """As autocast does, this leaves FP64 and integers alone. The library then refuses them."""
-    if dtype is None or tensor.dtype in (dtype, torch.float64) or not tensor.is_floating_point():
+    """As autocast does, this leaves FP64 and integers alone, and also FP8, which would lack its
+    scales. The library then refuses them."""
+    if dtype is None or tensor.dtype == dtype or tensor.dtype not in _CAST:
         return tensor
     return tensor.to(dtype)
 

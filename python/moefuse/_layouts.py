@@ -4,10 +4,27 @@ import torch
 from torch import Tensor
 
 Weights = list[Tensor]
-"""One [E, out, in] tensor if packed, or E matrices if discrete."""
+"""One [E, out, in] tensor if packed, or E matrices if discrete.
+
+Where a layer takes a quantized weight, those are its data. Its scales follow, and then the tensors
+that get its gradient, if any do.
+"""
 
 VECTOR_BYTES = 16
-_VECTOR_ELEMENTS = 8
+VECTOR_ELEMENTS = 8
+
+
+def quantized_count(weights: Weights) -> int:
+    """How many of the tensors are quantized data and its scales."""
+    if not weights or weights[0].dtype != torch.float8_e4m3fn:
+        return 0
+    data = sum(weight.dtype == torch.float8_e4m3fn for weight in weights)
+    return data + 1 if data < len(weights) else 0  # the library refuses data without scales
+
+
+def values_and_scales(weights: Weights) -> tuple[Weights, Tensor | None]:
+    count = quantized_count(weights) if isinstance(weights, list) else 0  # or it is imagined
+    return (weights[: count - 1], weights[count - 1]) if count else (weights, None)
 
 
 def is_packed(weights: Weights) -> bool:
@@ -32,8 +49,9 @@ def is_readable(tensor: Tensor) -> bool:
         return True
     *outer_sizes, width = tensor.shape
     *outer_strides, inner_stride = tensor.stride()
+    step = max(VECTOR_ELEMENTS, VECTOR_BYTES // tensor.itemsize)
     return inner_stride == 1 and all(
-        size <= 1 or (stride >= width and stride % _VECTOR_ELEMENTS == 0)
+        size <= 1 or (stride >= width and stride % step == 0)
         for size, stride in zip(outer_sizes, outer_strides, strict=True)
     )
 

@@ -13,20 +13,35 @@ import torch  # loaded first, so that the library shares its OpenMP threads
 
 CPU = -1
 MAX_RANK = 3
+BLOCK_BYTES = 16896
 
 TENSOR = Struct("Piiq3q3qP")  # data, dtype, device, rank, shape, strides, experts
 CONTEXT = Struct("PNPi4x")
 ACTIVATION = Struct("iifff4x")  # with the padding that follows it in a layer
 FLAG = Struct("i4x")
+RECIPE = Struct("ii")
+QUANTIZATION_SETTINGS = Struct("iii4x")  # format, columnwise, fp32_scales
 
-# The fields of the structs that are made of those. All are tensors but activation and accumulate.
-LINEAR = ("x", "w", "counts", "bias", "bias_scale")
-LINEAR_GRADIENTS = ("x", "w", "bias", "bias_scale")
+RECIPES = RECIPE.pack(0, 0), RECIPE.pack(1, 0), RECIPE.pack(1, 1)
+
+# The fields of the structs that are made of those. All are tensors but these:
+_OTHER_FIELDS = {
+    "activation": ACTIVATION,
+    "accumulate": FLAG,
+    "recipe": RECIPE,
+    "settings": QUANTIZATION_SETTINGS,
+}
+LINEAR = ("x", "w", "counts", "bias", "bias_scale", "recipe", "w_scales", "x_blocks")
+LINEAR_GRADIENTS = ("x", "w", "bias", "bias_scale", "dy_blocks")
 WEIGHT_GRADIENT = ("x", "dy", "counts", "dw", "accumulate")
 SCALED_ACTIVATION = ("x", "probs", "activation")
 SCALED_ACTIVATION_GRADIENTS = ("x", "probs")
-MLP = ("x", "w1", "w2", "counts", "probs", "b1", "b2", "bias_scale", "activation", "w1_up")
-MLP_GRADIENTS = ("x", "w1", "w2", "probs", "b1", "b2", "bias_scale", "w1_up", "z", "h")
+MLP = (
+    *("x", "w1", "w2", "counts", "probs", "b1", "b2", "bias_scale", "activation", "w1_up"),
+    *("recipe", "w1_scales", "w1_up_scales", "w2_scales", "x_blocks"),
+)
+MLP_GRADIENTS = ("x", "w1", "w2", "probs", "b1", "b2", "bias_scale", "w1_up", "z", "h", "dy_blocks")
+QUANTIZATION = ("x", "counts", "data", "scales", "settings")
 
 
 class DeviceReport(ctypes.Structure):
@@ -34,8 +49,7 @@ class DeviceReport(ctypes.Structure):
 
 
 def _size_of(fields: tuple[str, ...]) -> int:
-    others = {"activation": ACTIVATION, "accumulate": FLAG}
-    return sum(others.get(field, TENSOR).size for field in fields)
+    return sum(_OTHER_FIELDS.get(field, TENSOR).size for field in fields)
 
 
 _SIZES = {
@@ -48,6 +62,7 @@ _SIZES = {
     "scaled_activation_gradients": _size_of(SCALED_ACTIVATION_GRADIENTS),
     "mlp": _size_of(MLP),
     "mlp_gradients": _size_of(MLP_GRADIENTS),
+    "quantization": _size_of(QUANTIZATION),
     "device_report": ctypes.sizeof(DeviceReport),
 }
 

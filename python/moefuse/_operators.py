@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from moefuse import _passes
+from moefuse import _passes, _quantizers
 
 registry = torch.library.Library("moefuse", "DEF")
 
 _SETTINGS = "int kind, int interleave, float limit, float alpha, float offset"
-_LINEAR = "Tensor x, Tensor counts, Tensor? bias, Tensor? bias_scale, Tensor[] w"
+_LINEAR = "Tensor x, Tensor counts, Tensor? bias, Tensor? bias_scale, Tensor[] w, int recipe"
 _ACTIVATION = f"Tensor x, Tensor? probs, SymInt width, {_SETTINGS}"
 _MLP = (
     "Tensor x, Tensor counts, Tensor? probs, Tensor? b1, Tensor? b2, Tensor? bias_scale, "
-    f"Tensor[] w1, Tensor[] w1_up, Tensor[] w2, {_SETTINGS}"
+    f"Tensor[] w1, Tensor[] w1_up, Tensor[] w2, int recipe, {_SETTINGS}"
 )
 
 
@@ -43,7 +43,8 @@ def define(
 
 def _require_one_device(arguments: dict[str, Any]) -> None:
     """A single meta tensor sends a call to the fake kernel, whose results hold nothing."""
-    device = arguments["x"].device
+    x = arguments["x"]
+    device = (x[0] if isinstance(x, list) else x).device
     for name, argument in arguments.items():
         for tensor in argument if isinstance(argument, list) else [argument]:
             if isinstance(tensor, torch.Tensor) and tensor.is_meta and tensor.device != device:
@@ -63,7 +64,7 @@ def _define_backward(
 
 
 grouped_linear = define(
-    f"grouped_linear({_LINEAR}) -> Tensor", _passes.linear, _passes.allocate_linear
+    f"grouped_linear(bool keep_x, {_LINEAR}) -> Tensor[]", _passes.linear, _passes.allocate_linear
 )
 grouped_linear_backward = _define_backward(
     f"grouped_linear_backward(Tensor dy, bool[] wanted, {_LINEAR}) -> Tensor[]",
@@ -84,10 +85,22 @@ scaled_activation_backward = _define_backward(
     _passes.allocate_activation_backward,
 )
 grouped_mlp = define(
-    f"grouped_mlp(bool keep_z, {_MLP}) -> (Tensor, Tensor)", _passes.mlp, _passes.allocate_mlp
+    f"grouped_mlp(bool keep_x, bool keep_z, {_MLP}) -> Tensor[]", _passes.mlp, _passes.allocate_mlp
 )
 grouped_mlp_backward = _define_backward(
     f"grouped_mlp_backward(Tensor dy, Tensor z, bool[] wanted, {_MLP}) -> Tensor[]",
     _passes.mlp_backward,
     _passes.allocate_mlp_backward,
+)
+quantize = define(
+    "quantize(Tensor[] x, Tensor? counts, int format, bool columnwise, bool power_of_two)"
+    " -> (Tensor, Tensor)",
+    _quantizers.quantize,
+    _quantizers.allocate_quantized,
+)
+dequantize = define(
+    "dequantize(Tensor x, Tensor scales, Tensor? counts, SymInt[] shape, int format,"
+    " bool columnwise) -> Tensor",
+    _quantizers.dequantize,
+    _quantizers.allocate_dequantized,
 )

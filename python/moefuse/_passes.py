@@ -3,38 +3,66 @@
 Rows are 2D here. The `allocate_` functions make a pass's results, and so serve as its fake kernel.
 `wanted` says for each name of a `_GRADIENTS` tuple whether to compute it; a backward pass returns
 just those. `y` and `dx` are the caller's own buffers for those results.
+
+Under a recipe, a forward pass's last result is x as FP8 blocks, without rows unless `keep_x`. The
+backward pass takes those for x.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from moefuse import _bridge, _layouts, _library
+from moefuse import _bridge, _layouts, _library, _quantizers
 from moefuse._bridge import Layer, run
-from moefuse._layouts import Weights, readable
-from moefuse._library import library, pack
+from moefuse._layouts import Weights, readable, values_and_scales
+from moefuse._library import RECIPES, library, pack
+from moefuse._quantizers import blocks_in
 
-LINEAR_GRADIENTS = ("x", "bias", "bias_scale", "w")
+LINEAR_GRADIENTS = ("x", "bias", "bias_scale", "w", "dy_blocks")
 ACTIVATION_GRADIENTS = ("x", "probs")
-MLP_GRADIENTS = ("x", "probs", "b1", "b2", "bias_scale", "w1", "w1_up", "w2", "z", "h")
+MLP_GRADIENTS = ("x", "probs", "b1", "b2", "bias_scale", "w1", "w1_up", "w2", "z", "h", "dy_blocks")
 
 
-def _allocate_like(operand: Tensor | Weights) -> Tensor:
+class _Rows(NamedTuple):
+    """A matrix of the batch that is yet to be made: `parts` of `width` side by side."""
+
+    width: int
+    parts: int = 1
+    as_blocks: bool = False
+
+    def allocate(self, like: Tensor, rows: int, counts: Tensor) -> Tensor:
+        if not self.as_blocks:
+            return like.new_empty(rows, self.parts * self.width)
+        row_blocks = _quantizers.most_row_blocks(rows, counts.numel())
+        shape = row_blocks, self.parts * blocks_in(self.width), _library.BLOCK_BYTES
+        return like.new_empty(shape, dtype=torch.uint8)
+
+
+def _allocate_like(operand: Tensor | Weights | _Rows, dy: Tensor, counts: Any) -> Tensor:
     """The gradient of weights is packed even if they are not, and transposed if they are."""
     if isinstance(operand, Tensor):
         return operand.new_empty(*operand.shape)
-    experts, rows, columns = _layouts.packed_shape(operand)
-    if _layouts.is_transposed(operand[0]):
-        return operand[0].new_empty(experts, columns, rows).mT
-    return operand[0].new_empty(experts, rows, columns)
+    if isinstance(operand, _Rows):
+        return operand.allocate(dy, dy.shape[0], counts)
+    values, _ = values_and_scales(operand)
+    experts, rows, columns = _layouts.packed_shape(values)
+    if _layouts.is_transposed(values[0]):
+        return dy.new_empty(experts, columns, rows).mT
+    return dy.new_empty(experts, rows, columns)
 
 
 def _allocate_gradients(
-    names: Sequence[str], like: Sequence[Any], wanted: Sequence[bool], dx: Tensor | None = None
+    names: Sequence[str],
+    like: Sequence[Any],
+    wanted: Sequence[bool],
+    dy: Tensor,
+    counts: Tensor | None = None,
+    dx: Tensor | None = None,
 ) -> dict[str, Tensor]:
     return {
-        name: dx if name == "x" and dx is not None else _allocate_like(operand)
+        name: dx if name == "x" and dx is not None else _allocate_like(operand, dy, counts)
         for name, operand, is_wanted in zip(names, like, wanted, strict=True)
         if is_wanted
     }
@@ -44,40 +72,66 @@ def _pack_gradients(fields: Sequence[str], gradients: dict[str, Tensor]) -> byte
     return pack(*map(gradients.get, fields))
 
 
+def _allocate_x_blocks(keep_x: bool, x: Tensor, counts: Tensor) -> Tensor:
+    return _Rows(x.shape[1], as_blocks=True).allocate(x, x.shape[0] if keep_x else 0, counts)
+
+
+def _imagined_x(dy: Tensor, w: Weights) -> bytes:
+    return _bridge.imagined((dy.shape[0], w[0].shape[-1]), dy.dtype, dy.get_device())
+
+
 # ---- Grouped linear ----
 
 
-def linear_layer(x: Any, counts: Any, bias: Any, bias_scale: Any, w: Any) -> Layer:
-    operands = x, w, counts, bias, bias_scale
+def linear_layer(*inputs: Any, x_blocks: Tensor | None = None) -> Layer:
+    x, counts, bias, bias_scale, w, recipe = inputs
+    w, scales = values_and_scales(w)
+    operands = x, w, counts, bias, bias_scale, RECIPES[recipe], scales, x_blocks
     return Layer(_library.LINEAR, operands, library.moefuse_linear_workspace)
 
 
-def allocate_linear(x: Tensor, *inputs: Any) -> Tensor:
-    w = inputs[-1]
+def _allocate_linear_output(x: Tensor, *inputs: Any) -> Tensor:
+    w = inputs[-2]
     return x.new_empty(x.shape[0], w[0].shape[-2])
 
 
-def linear(*inputs: Any, y: Tensor | None = None) -> Tensor:
-    layer = linear_layer(*inputs)
-    y = allocate_linear(*inputs) if y is None else y
+def allocate_linear(keep_x: bool, *inputs: Any) -> list[Tensor]:
+    x, counts, *_, recipe = inputs
+    y = _allocate_linear_output(*inputs)
+    return [y, _allocate_x_blocks(keep_x, x, counts)] if recipe else [y]
+
+
+def linear(keep_x: bool, *inputs: Any, y: Tensor | None = None) -> list[Tensor]:
+    x, counts, *_, recipe = inputs
+    x_blocks = _allocate_x_blocks(keep_x, x, counts) if recipe else None
+    layer = linear_layer(*inputs, x_blocks=x_blocks if keep_x else None)
+    y = _allocate_linear_output(*inputs) if y is None else y
     run(library.moefuse_linear_forward, y, layer.workspace_bytes, layer.struct, pack(y))
-    return y
+    return [y] if x_blocks is None else [y, x_blocks]
 
 
 def allocate_linear_backward(
     dy: Tensor, wanted: Sequence[bool], *inputs: Any, dx: Tensor | None = None
 ) -> dict[str, Tensor]:
-    x, _counts, *parameters = inputs
-    return _allocate_gradients(LINEAR_GRADIENTS, (x, *parameters), wanted, dx)
+    _x, counts, bias, bias_scale, w, _recipe = inputs
+    like = _Rows(w[0].shape[-1]), bias, bias_scale, w, _Rows(dy.shape[1], as_blocks=True)
+    return _allocate_gradients(LINEAR_GRADIENTS, like, wanted, dy, counts, dx)
 
 
 def linear_backward(
     dy: Tensor, wanted: Sequence[bool], *inputs: Any, dx: Tensor | None = None
 ) -> list[Tensor]:
-    layer, dy = linear_layer(*inputs), readable(dy)
+    dy = readable(dy)
     gradients = allocate_linear_backward(dy, wanted, *inputs, dx=dx)
-    structs = layer.struct, pack(dy), _pack_gradients(_library.LINEAR_GRADIENTS, gradients)
-    run(library.moefuse_linear_backward, dy, layer.workspace_bytes, *structs)
+    results = _pack_gradients(_library.LINEAR_GRADIENTS, gradients)
+    x, *others, w, recipe = inputs
+    if recipe:
+        x_blocks = x if "w" in gradients else None
+        layer = linear_layer(_imagined_x(dy, w), *others, w, recipe, x_blocks=x_blocks)
+    else:
+        layer = linear_layer(*inputs)
+    size = _bridge.workspace_bytes(library.moefuse_linear_backward_workspace, layer.struct, results)
+    run(library.moefuse_linear_backward, dy, size, layer.struct, pack(dy), results)
     return list(gradients.values())
 
 
@@ -117,7 +171,7 @@ def activation(*inputs: Any) -> Tensor:
 def allocate_activation_backward(
     dy: Tensor, wanted: Sequence[bool], *inputs: Any
 ) -> dict[str, Tensor]:
-    return _allocate_gradients(ACTIVATION_GRADIENTS, inputs[:2], wanted)
+    return _allocate_gradients(ACTIVATION_GRADIENTS, inputs[:2], wanted, dy)
 
 
 def activation_backward(dy: Tensor, wanted: Sequence[bool], *inputs: Any) -> list[Tensor]:
@@ -135,44 +189,66 @@ def activation_backward(dy: Tensor, wanted: Sequence[bool], *inputs: Any) -> lis
 # ---- Grouped MLP ----
 
 
-def mlp_layer(*inputs: Any) -> Layer:
-    x, counts, probs, b1, b2, bias_scale, w1, w1_up, w2, *settings = inputs
+def mlp_layer(*inputs: Any, x_blocks: Tensor | None = None) -> Layer:
+    x, counts, probs, b1, b2, bias_scale, w1, w1_up, w2, recipe, *settings = inputs
+    (w1, s1), (w1_up, s_up), (w2, s2) = map(values_and_scales, (w1, w1_up, w2))
+    if s1 is not None and s_up is not None and s1.stride() != s_up.stride():
+        s1, s_up = s1.contiguous(), s_up.contiguous()
     activation = _library.ACTIVATION.pack(*settings)
-    operands = x, w1, w2, counts, probs, b1, b2, bias_scale, activation, w1_up or None
+    operands = (
+        *(x, w1, w2, counts, probs, b1, b2, bias_scale, activation, w1_up or None),
+        *(RECIPES[recipe], s1, s_up, s2, x_blocks),
+    )
     return Layer(_library.MLP, operands, library.moefuse_mlp_forward_workspace)
 
 
-def allocate_mlp(keep_z: bool, *inputs: Any, y: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def _allocate_y_and_z(keep_z: bool, *inputs: Any, y: Tensor | None = None) -> list[Tensor]:
     """Without `keep_z`, z has no rows."""
     x, w1, w1_up = inputs[0], inputs[6], inputs[7]
     rows, hidden = x.shape
     z = x.new_empty(rows if keep_z else 0, w1[0].shape[-2] * (2 if w1_up else 1))
-    return x.new_empty(rows, hidden) if y is None else y, z
+    return [x.new_empty(rows, hidden) if y is None else y, z]
 
 
-def mlp(keep_z: bool, *inputs: Any, y: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    layer = mlp_layer(*inputs)
-    y, z = allocate_mlp(keep_z, *inputs, y=y)
+def allocate_mlp(keep_x: bool, keep_z: bool, *inputs: Any) -> list[Tensor]:
+    results, recipe = _allocate_y_and_z(keep_z, *inputs), inputs[9]
+    return [*results, _allocate_x_blocks(keep_x, *inputs[:2])] if recipe else results
+
+
+def mlp(keep_x: bool, keep_z: bool, *inputs: Any, y: Tensor | None = None) -> list[Tensor]:
+    recipe = inputs[9]
+    x_blocks = _allocate_x_blocks(keep_x, *inputs[:2]) if recipe else None
+    layer = mlp_layer(*inputs, x_blocks=x_blocks if keep_x else None)
+    y, z = _allocate_y_and_z(keep_z, *inputs, y=y)
     kept = pack(z if keep_z else None)
     run(library.moefuse_mlp_forward, y, layer.workspace_bytes, layer.struct, pack(y), kept)
-    return y, z
+    return [y, z] if x_blocks is None else [y, z, x_blocks]
 
 
 def allocate_mlp_backward(
     dy: Tensor, z: Tensor, wanted: Sequence[bool], *inputs: Any, dx: Tensor | None = None
 ) -> dict[str, Tensor]:
-    x, _counts, *parameters, w2 = inputs[:9]
-    like_h = z[:, : w2[0].shape[-1]]
-    return _allocate_gradients(MLP_GRADIENTS, (x, *parameters, w2, z, like_h), wanted, dx)
+    _x, counts, *parameters, w1, w1_up, w2, recipe = inputs[:10]
+    like = (
+        *(dy, *parameters, w1, w1_up, w2),
+        _Rows(w1[0].shape[-2], 2 if w1_up else 1, as_blocks=bool(recipe)),
+        _Rows(w2[0].shape[-1], as_blocks=bool(recipe)),
+        _Rows(dy.shape[1], as_blocks=True),
+    )
+    return _allocate_gradients(MLP_GRADIENTS, like, wanted, dy, counts, dx)
 
 
 def mlp_backward(
     dy: Tensor, z: Tensor, wanted: Sequence[bool], *inputs: Any, dx: Tensor | None = None
 ) -> list[Tensor]:
-    layer = mlp_layer(*inputs)
     dy, z = readable(dy), readable(z)  # a saved-tensor hook may have moved z
     gradients = allocate_mlp_backward(dy, z, wanted, *inputs, dx=dx)
     results = _pack_gradients(_library.MLP_GRADIENTS, gradients)
+    if inputs[9]:  # a recipe, under which only the shape of x matters, and dy has it too
+        x_blocks = inputs[0] if "w1" in gradients or "w1_up" in gradients else None
+        layer = mlp_layer(dy, *inputs[1:], x_blocks=x_blocks)
+    else:
+        layer = mlp_layer(*inputs)
     size = _bridge.workspace_bytes(library.moefuse_mlp_backward_workspace, layer.struct, results)
     kept = pack(z if z.shape[0] == dy.shape[0] else None)
     run(library.moefuse_mlp_backward, dy, size, layer.struct, pack(dy), kept, results)

@@ -4,19 +4,16 @@ Expert e owns the next counts[e] rows. Rows past sum(counts) are never read, and
 result. This module checks what the library cannot see; the library checks everything else.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import ParameterList
 
-from moefuse import _autograd, _inputs
+from moefuse import _autograd, _inputs, _weights, recipes
 from moefuse._inputs import Counts
+from moefuse._weights import ExpertWeights
 from moefuse.activations import Activation, SwiGLU
-
-ExpertWeights = Tensor | Sequence[Tensor] | ParameterList
-"""[E, out, in], or a list of E matrices at any addresses."""
+from moefuse.recipes import FP8Block
 
 
 class GateUp(NamedTuple):
@@ -33,27 +30,33 @@ def grouped_linear(
     bias: Tensor | None = None,
     *,
     bias_scale: Tensor | None = None,
+    recipe: FP8Block | None = None,
 ) -> Tensor:
     """y[r] = w[e] @ x[r] + bias_scale[r] * bias[e], where e is the expert of row r.
 
     Args:
         x: [..., in].
         w: [E, out, in] or a list of E matrices, with either of the last two dimensions contiguous.
+            Under a recipe it may be quantized.
         counts: [E], an int32 or int64 tensor on any device, or a list.
         bias: [E, out].
         bias_scale: one value per row, of any floating type. Absent means 1.
+        recipe: in what the GEMMs multiply. Absent means that of `moefuse.autocast`, if any.
 
     Returns:
         [..., out].
     """
     _inputs.check_x("x", x)
     dtype = _inputs.autocast_dtype(_inputs.device_kind(x))
-    y: Tensor = _autograd.linear(
+    weights = _weights.leaves("w", "[E, out, in]", w, x, dtype)
+    y, *_ = _autograd.linear(
+        _autograd.any_trained(*weights),
         _inputs.cast(_inputs.flatten(x), dtype),
         _inputs.counts_tensor("counts", counts, x),
         _bias("bias", bias, x, dtype),
         _inputs.per_row("bias_scale", bias_scale, x),
-        _weights("w", "[E, out, in]", w, x, dtype),
+        weights,
+        recipes.number(recipes.resolve(recipe)),
     )
     return _inputs.unflatten(y, x)
 
@@ -69,6 +72,7 @@ def grouped_mlp(
     b2: Tensor | None = None,
     bias_scale: Tensor | None = None,
     activation: Activation = SwiGLU(),  # noqa: B008  # frozen
+    recipe: FP8Block | None = None,
 ) -> Tensor:
     """y[r] = w2[e] @ (probs[r] * f(w1[e] @ x[r] + b1[e])) + bias_scale[r] * b2[e].
 
@@ -76,13 +80,14 @@ def grouped_mlp(
         x: [..., H].
         w1: [E, 2F, H] or a list of E matrices, with either of the last two dimensions contiguous;
             or a GateUp. Without a gate it is [E, F, H].
-        w2: [E, H, F], or a list likewise.
+        w2: [E, H, F], or a list likewise. Under a recipe either may be quantized.
         counts: [E], an int32 or int64 tensor on any device, or a list.
         probs: one value per row, of any floating type. Absent means 1.
         b1: [E, 2F], or [E, F] without a gate.
         b2: [E, H].
         bias_scale: like probs. Pass probs here too to weight the whole expert output by it.
         activation: f, and where gate and up lie in w1 and b1.
+        recipe: in what the GEMMs multiply. Absent means that of `moefuse.autocast`, if any.
 
     Returns:
         [..., H].
@@ -94,15 +99,17 @@ def grouped_mlp(
         )
     dtype = _inputs.autocast_dtype(_inputs.device_kind(x))
     if isinstance(w1, GateUp):
-        first = _weights("w1.gate", "[E, F, H]", w1.gate, x, dtype)
-        up = _weights("w1.up", "[E, F, H]", w1.up, x, dtype)
+        first = _weights.leaves("w1.gate", "[E, F, H]", w1.gate, x, dtype)
+        up = _weights.leaves("w1.up", "[E, F, H]", w1.up, x, dtype)
     else:
         layout = "[E, 2F, H]" if activation.inputs == 2 else "[E, F, H]"
-        first, up = _weights("w1", layout, w1, x, dtype), []
-    second = _weights("w2", "[E, H, F]", w2, x, dtype)
+        first, up = _weights.leaves("w1", layout, w1, x, dtype), []
+    second = _weights.leaves("w2", "[E, H, F]", w2, x, dtype)
     probs, b1 = _inputs.per_row("probs", probs, x), _bias("b1", b1, x, dtype)
-    y, _ = _autograd.mlp(
-        _autograd.needs_z(x, probs, b1, *first, *up, *second),
+    keep_x = _autograd.any_trained(*first, *up)
+    y, *_ = _autograd.mlp(
+        keep_x,
+        keep_x or _autograd.any_trained(x, probs, b1, *second),
         _inputs.cast(_inputs.flatten(x), dtype),
         _inputs.counts_tensor("counts", counts, x),
         probs,
@@ -112,6 +119,7 @@ def grouped_mlp(
         first,
         up,
         second,
+        recipes.number(recipes.resolve(recipe)),
         *activation._settings(),
     )
     return _inputs.unflatten(y, x)
@@ -122,27 +130,3 @@ def _bias(name: str, bias: Tensor | None, x: Tensor, dtype: torch.dtype | None) 
         return None
     _inputs.check_tensor(name, bias, x)
     return _inputs.cast(bias, dtype)
-
-
-def _weights(
-    name: str, layout: str, weights: ExpertWeights, x: Tensor, dtype: torch.dtype | None
-) -> list[Tensor]:
-    if isinstance(weights, Tensor):
-        _inputs.check_tensor(name, weights, x)
-        if weights.ndim <= 2:  # or it would pass for a list of one matrix
-            raise ValueError(f"{name}: expected shape {layout}, got {list(weights.shape)}")
-        return [_inputs.cast(weights, dtype)]
-
-    if not isinstance(weights, (list, tuple, ParameterList)) or isinstance(weights, GateUp):
-        raise TypeError(
-            f"{name}: expected a tensor or a list of matrices, got {type(weights).__name__}"
-        )
-    if len(weights) == 0:
-        raise ValueError(f"{name}: expected a matrix for each expert, got an empty list")
-    matrices, device = list(weights), x.device
-    for index, matrix in enumerate(matrices):
-        is_dense = isinstance(matrix, Tensor) and matrix.layout == torch.strided
-        if not is_dense or matrix.device != device or matrix.ndim != 2:
-            _inputs.check_tensor(f"{name}[{index}]", matrix, x)
-            raise ValueError(f"{name}[{index}]: expected a matrix, got shape {list(matrix.shape)}")
-    return matrices if dtype is None else [_inputs.cast(matrix, dtype) for matrix in matrices]

@@ -1,6 +1,8 @@
 #include "api/arguments.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <cstdint>
 
 #include "core/error.hpp"
 
@@ -64,6 +66,17 @@ void require_gate_and_up(const moefuse_mlp& source, const Weights& w1, int input
     fail(Fault::kValue, "activation: expected no interleave, as gate and up are separate, got ",
          source.activation.interleave);
   }
+  const auto& [gate_scales, up_scales] = w1.scales;
+  if (source.w1_up.dtype != source.w1.dtype) {
+    fail(Fault::kType, "w1_up: expected ", gate_scales ? "a quantized" : "an unquantized",
+         " weight, as the gate, got ", up_scales ? "fp8_128x128" : "an unquantized one");
+  }
+  if (gate_scales.row_stride != up_scales.row_stride ||
+      gate_scales.column_stride != up_scales.column_stride) {
+    fail(Fault::kValue, "w1_up_scales: expected the last two strides of w1_scales, ",
+         gate_scales.row_stride, " and ", gate_scales.column_stride, ", got ", up_scales.row_stride,
+         " and ", up_scales.column_stride);
+  }
   const auto& [gate, up] = w1.parts;
   if (gate.transposed != up.transposed || gate.stored.stride != up.stored.stride) {
     fail(Fault::kValue, "w1_up: expected the last two strides of w1, ", source.w1.strides[1],
@@ -82,16 +95,17 @@ Argument gradient_of(const Argument& input, const char* name, const moefuse_tens
 }  // namespace
 
 LinearArguments::LinearArguments(const moefuse_linear& source)
-    : source_(source), reader_(source.x) {
+    : source_(source), reader_(source.x, source.recipe) {
   const Argument x{"x", source.x};
   const Argument w{"w", source.w};
   require_rank(w, 3, "[E, out, in]");
   experts_.size = read_expert_count(w);
-  in_.size = read_width(x, 1, "its width");
-  out_.size = read_width(w, 1, "out");
+  in_.size = reader_.width(x, 1, "its width");
+  out_.size = reader_.width(w, 1, "out");
   layer_ = {reader_.matrix(x, reader_.rows(), in_),
-            {{reader_.weights(w, experts_, out_, in_)}},
-            read_bias(reader_, {"bias", source.bias}, source.bias_scale, experts_, out_)};
+            reader_.weights(w, {"w_scales", source.w_scales}, experts_, out_, in_),
+            read_bias(reader_, {"bias", source.bias}, source.bias_scale, experts_, out_),
+            reader_.blocks({"x_blocks", source.x_blocks}, experts_, in_.size)};
   batch_ = reader_.batch(source.counts, experts_);
 }
 
@@ -107,21 +121,51 @@ LinearGradients LinearArguments::gradients(const moefuse_linear_gradients& wante
   return {reader_.matrix({"gradient of x", wanted.x}, reader_.rows(), in_),
           {reader_.weight_gradient({"gradient of w", wanted.w}, experts_, out_, in_)},
           reader_.matrix(bias, experts_, out_),
-          reader_.row_scalars(bias_scale)};
+          reader_.row_scalars(bias_scale),
+          reader_.blocks({"dy_blocks", wanted.dy_blocks}, experts_, out_.size)};
 }
 
 WeightGradientArguments::WeightGradientArguments(const moefuse_weight_gradient& source) {
-  const TensorReader reader(source.x);
   const Argument target{"dw", source.dw};
   require_rank(target, 3, "[E, out, in]");
-  require_rank({"dy", source.dy}, 2, "[R, out]");
   const Extent experts{"E", read_expert_count(target)};
-  const Extent in{"in", read_width({"x", source.x}, 1, "its width")};
-  const Extent out{"out", read_width({"dy", source.dy}, 1, "its width")};
+  source.x.dtype == MOEFUSE_UINT8 ? read_blocks(source, experts) : read_matrices(source, experts);
+  dw.accumulate = source.accumulate != 0;
+}
+
+void WeightGradientArguments::read_matrices(const moefuse_weight_gradient& source, Extent experts) {
+  const TensorReader reader(source.x);
+  if (source.dy.dtype == MOEFUSE_UINT8) {
+    fail(Fault::kType, "dy: expected a matrix, as x, got FP8 blocks");
+  }
+  require_rank({"dy", source.dy}, 2, "[R, out]");
+  const Extent in{"in", reader.width({"x", source.x}, 1, "its width")};
+  const Extent out{"out", reader.width({"dy", source.dy}, 1, "its width")};
   x = reader.matrix({"x", source.x}, reader.rows(), in);
   dy = reader.matrix({"dy", source.dy}, reader.rows(), out);
+  dw = reader.weight_gradient({"dw", source.dw}, experts, out, in, /*any_float=*/true);
+  batch = reader.batch(source.counts, experts);
+}
+
+// Blocks do not say how many rows they came from, so the batch has as many as they have room for.
+void WeightGradientArguments::read_blocks(const moefuse_weight_gradient& source, Extent experts) {
+  const Argument inputs{"x", source.x};
+  const Argument target{"dw", source.dw};
+  require_rank(inputs, 3, "[row blocks, column blocks, bytes]");
+  require_type({"dy", source.dy}, {DType::kUInt8}, "FP8 blocks, as x");
+  const std::int64_t row_blocks = std::clamp<std::int64_t>(source.x.shape[0], 0, kMaxRows);
+  batch.device = read_device(inputs);
+  batch.dtype = DType::kBFloat16;
+  batch.rows =
+      static_cast<int>(std::min<std::int64_t>(most_rows(row_blocks, experts.size), kMaxRows));
+  batch.recipe.fp8_blocks = true;
+
+  const TensorReader reader(batch);
+  const Extent in{"in", reader.width(target, 2, "in")};
+  const Extent out{"out", reader.width(target, 1, "out")};
+  x_blocks = reader.blocks(inputs, experts, in.size);
+  dy_blocks = reader.blocks({"dy", source.dy}, experts, out.size);
   dw = reader.weight_gradient(target, experts, out, in, /*any_float=*/true);
-  dw.accumulate = source.accumulate != 0;
   batch = reader.batch(source.counts, experts);
 }
 
@@ -129,7 +173,7 @@ ActivationArguments::ActivationArguments(const moefuse_scaled_activation& source
     : source_(source), reader_(source.x) {
   const Argument x{"x", source.x};
   const ActivationFunction function = read_function(source.activation);
-  expert_size_.size = read_width(x, 1, "its width", inputs_of(function));
+  expert_size_.size = reader_.width(x, 1, "its width", inputs_of(function));
   z_width_ = z_width(function, expert_size_);
   x_ = reader_.matrix(x, reader_.rows(), z_width_);
   activation_ = {function,
@@ -150,7 +194,8 @@ ActivationGradients ActivationArguments::gradients(
           reader_.row_scalars(probs)};
 }
 
-MlpArguments::MlpArguments(const moefuse_mlp& source) : source_(source), reader_(source.x) {
+MlpArguments::MlpArguments(const moefuse_mlp& source)
+    : source_(source), reader_(source.x, source.recipe) {
   const Argument x{"x", source.x};
   const Argument w1{"w1", source.w1};
   const Argument w1_up{"w1_up", source.w1_up};
@@ -160,17 +205,21 @@ MlpArguments::MlpArguments(const moefuse_mlp& source) : source_(source), reader_
   require_rank(w1, 3, w1_holds_both ? "[E, 2F, H]" : "[E, F, H]");
   require_rank(w2, 3, "[E, H, F]");
   experts_.size = read_expert_count(w1);
-  hidden_.size = read_width(x, 1, "H");
-  expert_size_.size = read_width(w2, 2, "F");
+  hidden_.size = reader_.width(x, 1, "H");
+  expert_size_.size = reader_.width(w2, 2, "F");
   z_width_ = z_width(function, expert_size_);
   w1_rows_ = w1_holds_both ? z_width_ : expert_size_;
 
   // F comes from w2, so a fault in w2 is reported before w1 is measured against it.
-  layer_.w2 = {{reader_.weights(w2, experts_, hidden_, expert_size_)}};
+  layer_.w2 = reader_.weights(w2, {"w2_scales", source.w2_scales}, experts_, hidden_, expert_size_);
   layer_.b2 = read_bias(reader_, {"b2", source.b2}, source.bias_scale, experts_, hidden_);
   layer_.fc1.x = reader_.matrix(x, reader_.rows(), hidden_);
-  layer_.fc1.w = {{reader_.weights(w1, experts_, w1_rows_, hidden_),
-                   reader_.weights(w1_up, experts_, w1_rows_, hidden_)}};
+  layer_.fc1.x_columnwise = reader_.blocks({"x_blocks", source.x_blocks}, experts_, hidden_.size);
+  const Weights first =
+      reader_.weights(w1, {"w1_scales", source.w1_scales}, experts_, w1_rows_, hidden_);
+  const Weights up =
+      reader_.weights(w1_up, {"w1_up_scales", source.w1_up_scales}, experts_, w1_rows_, hidden_);
+  layer_.fc1.w = {{first.parts[0], up.parts[0]}, false, {first.scales[0], up.scales[0]}};
   if (w1_up.present()) require_gate_and_up(source, layer_.fc1.w, inputs_of(function));
   layer_.fc1.bias.values = reader_.matrix({"b1", source.b1}, experts_, z_width_);
   layer_.activation = {function,
@@ -210,8 +259,19 @@ MlpGradients MlpArguments::gradients(const moefuse_mlp_gradients& wanted) const 
       reader_.weight_gradient({"gradient of w2", wanted.w2}, experts_, hidden_, expert_size_);
   gradients.fc2.dbias = reader_.matrix(b2, experts_, hidden_);
   gradients.fc2.dbias_scale = reader_.row_scalars(bias_scale);
-  gradients.dz = reader_.matrix({"gradient of z", wanted.z}, reader_.rows(), z_width_);
-  gradients.h = reader_.matrix({"h", wanted.h}, reader_.rows(), expert_size_);
+  gradients.fc2.dy_columnwise =
+      reader_.blocks({"dy_blocks", wanted.dy_blocks}, experts_, hidden_.size);
+
+  const Argument dz{"gradient of z", wanted.z};
+  const Argument h{"h", wanted.h};
+  if (batch_.recipe.fp8_blocks) {
+    gradients.fc1.dy_columnwise =
+        reader_.blocks(dz, experts_, w1_rows_.size, layer_.fc1.w.part_count());
+    gradients.h_columnwise = reader_.blocks(h, experts_, expert_size_.size);
+  } else {
+    gradients.dz = reader_.matrix(dz, reader_.rows(), z_width_);
+    gradients.h = reader_.matrix(h, reader_.rows(), expert_size_);
+  }
   return gradients;
 }
 

@@ -36,7 +36,13 @@ struct WeightGradientArguments {
   Batch batch;
   Matrix x;
   Matrix dy;
+  Blocks x_blocks;  // in place of the two matrices, if the batch has a recipe
+  Blocks dy_blocks;
   WeightGradient dw;
+
+ private:
+  void read_matrices(const moefuse_weight_gradient& source, Extent experts);
+  void read_blocks(const moefuse_weight_gradient& source, Extent experts);
 };
 
 class ActivationArguments {

@@ -7,10 +7,13 @@
 #include <string_view>
 
 #include "api/arguments.hpp"
+#include "api/quantization_arguments.hpp"
 #include "core/arena.hpp"
 #include "core/error.hpp"
 #include "cpu/backend.hpp"
 #include "cuda/backend.hpp"
+#include "layers/fp8_linear.hpp"
+#include "layers/fp8_mlp.hpp"
 #include "layers/grouped_linear.hpp"
 #include "layers/grouped_mlp.hpp"
 #include "moefuse/moefuse.h"
@@ -68,6 +71,7 @@ class Pass {
 
   Arena& arena() { return arena_; }
   [[nodiscard]] const Backend& backend() const { return *backend_; }
+  [[nodiscard]] const Batch& batch() const { return backend_->batch(); }
 
   // Once all buffers are taken: the last check, and the first launch.
   Backend& begin() {
@@ -89,6 +93,40 @@ class Pass {
   std::unique_ptr<Backend> backend_;
 };
 
+// Each of these lays out a pass in the workspace, by the batch's recipe, and calls `use` with it.
+// A query then only measures it.
+
+template <class Use>
+void lay_out_forward(Pass& pass, const Linear& layer, Use use) {
+  if (pass.batch().recipe.fp8_blocks)
+    return use(Fp8LinearForward(pass.arena(), pass.batch(), layer));
+  use(LinearForward(layer));
+}
+
+template <class Use>
+void lay_out_backward(Pass& pass, const Linear& layer, const LinearGradients& wanted, Use use) {
+  if (pass.batch().recipe.fp8_blocks) {
+    return use(Fp8LinearBackward(pass.arena(), pass.batch(), layer, wanted));
+  }
+  use(LinearBackward(layer, wanted));
+}
+
+template <class Use>
+void lay_out_forward(Pass& pass, const Mlp& layer, Use use) {
+  if (pass.batch().recipe.fp8_blocks) return use(Fp8MlpForward(pass.arena(), pass.batch(), layer));
+  use(MlpForward(pass.arena(), pass.batch(), layer));
+}
+
+template <class Use>
+void lay_out_backward(Pass& pass, const Mlp& layer, const MlpGradients& wanted, Use use) {
+  if (pass.batch().recipe.fp8_blocks) {
+    return use(Fp8MlpBackward(pass.arena(), pass.backend(), layer, wanted));
+  }
+  use(MlpBackward(pass.arena(), pass.backend(), layer, wanted));
+}
+
+constexpr auto kOnlyMeasure = [](const auto& /*steps*/) {};
+
 }  // namespace
 }  // namespace moefuse::api
 
@@ -100,7 +138,9 @@ const char* moefuse_last_error() { return last_error.c_str(); }
 moefuse_status moefuse_linear_workspace(const moefuse_linear* layer, size_t* bytes) {
   return guarded([&] {
     const LinearArguments arguments(required(layer, "layer"));
-    required(bytes, "bytes") = Pass(arguments.batch()).arena().bytes_taken();
+    Pass pass(arguments.batch());
+    lay_out_forward(pass, arguments.layer(), kOnlyMeasure);
+    required(bytes, "bytes") = pass.arena().bytes_taken();
   });
 }
 
@@ -110,7 +150,20 @@ moefuse_status moefuse_linear_forward(const moefuse_linear* layer, const moefuse
     const LinearArguments arguments(required(layer, "layer"));
     const Matrix output = arguments.output({"y", required(y, "y")});
     Pass pass(arguments.batch(), required(context, "context"));
-    linear_forward(pass.begin(), arguments.layer(), output);
+    lay_out_forward(pass, arguments.layer(),
+                    [&](const auto& steps) { steps.run(pass.begin(), output); });
+  });
+}
+
+moefuse_status moefuse_linear_backward_workspace(const moefuse_linear* layer,
+                                                 const moefuse_linear_gradients* gradients,
+                                                 size_t* bytes) {
+  return guarded([&] {
+    const LinearArguments arguments(required(layer, "layer"));
+    const LinearGradients wanted = arguments.gradients(required(gradients, "gradients"));
+    Pass pass(arguments.batch());
+    lay_out_backward(pass, arguments.layer(), wanted, kOnlyMeasure);
+    required(bytes, "bytes") = pass.arena().bytes_taken();
   });
 }
 
@@ -122,7 +175,8 @@ moefuse_status moefuse_linear_backward(const moefuse_linear* layer, const moefus
     const Matrix upstream = arguments.output({"dy", required(dy, "dy")});
     const LinearGradients wanted = arguments.gradients(required(gradients, "gradients"));
     Pass pass(arguments.batch(), required(context, "context"));
-    linear_backward(pass.begin(), arguments.layer(), upstream, wanted);
+    lay_out_backward(pass, arguments.layer(), wanted,
+                     [&](const auto& steps) { steps.run(pass.begin(), upstream); });
   });
 }
 
@@ -139,7 +193,11 @@ moefuse_status moefuse_weight_gradient_run(const moefuse_weight_gradient* layer,
   return guarded([&] {
     const WeightGradientArguments arguments(required(layer, "layer"));
     Pass pass(arguments.batch, required(context, "context"));
-    pass.begin().sum_outer_products(arguments.dy, arguments.x, arguments.dw);
+    if (arguments.batch.recipe.fp8_blocks) {
+      pass.begin().sum_outer_products(arguments.dy_blocks, arguments.x_blocks, arguments.dw);
+    } else {
+      pass.begin().sum_outer_products(arguments.dy, arguments.x, arguments.dw);
+    }
   });
 }
 
@@ -179,7 +237,7 @@ moefuse_status moefuse_mlp_forward_workspace(const moefuse_mlp* layer, size_t* b
   return guarded([&] {
     const MlpArguments arguments(required(layer, "layer"));
     Pass pass(arguments.batch());
-    take_forward_buffers(pass.arena(), arguments.batch(), arguments.layer());
+    lay_out_forward(pass, arguments.layer(), kOnlyMeasure);
     required(bytes, "bytes") = pass.arena().bytes_taken();
   });
 }
@@ -191,8 +249,8 @@ moefuse_status moefuse_mlp_forward(const moefuse_mlp* layer, const moefuse_tenso
     const Matrix output = arguments.output({"y", required(y, "y")});
     const Matrix kept = arguments.z(z, false);
     Pass pass(arguments.batch(), required(context, "context"));
-    const auto buffers = take_forward_buffers(pass.arena(), arguments.batch(), arguments.layer());
-    mlp_forward(pass.begin(), arguments.layer(), buffers, kept, output);
+    lay_out_forward(pass, arguments.layer(),
+                    [&](const auto& steps) { steps.run(pass.begin(), kept, output); });
   });
 }
 
@@ -203,7 +261,7 @@ moefuse_status moefuse_mlp_backward_workspace(const moefuse_mlp* layer,
     const MlpArguments arguments(required(layer, "layer"));
     const MlpGradients wanted = arguments.gradients(required(gradients, "gradients"));
     Pass pass(arguments.batch());
-    take_backward_buffers(pass.arena(), pass.backend(), arguments.layer(), wanted);
+    lay_out_backward(pass, arguments.layer(), wanted, kOnlyMeasure);
     required(bytes, "bytes") = pass.arena().bytes_taken();
   });
 }
@@ -217,9 +275,37 @@ moefuse_status moefuse_mlp_backward(const moefuse_mlp* layer, const moefuse_tens
     const MlpGradients wanted = arguments.gradients(required(gradients, "gradients"));
     const Matrix kept = arguments.z(z, wanted.need_z());
     Pass pass(arguments.batch(), required(context, "context"));
-    const auto buffers =
-        take_backward_buffers(pass.arena(), pass.backend(), arguments.layer(), wanted);
-    mlp_backward(pass.begin(), arguments.layer(), buffers, kept, upstream, wanted);
+    lay_out_backward(pass, arguments.layer(), wanted,
+                     [&](const auto& steps) { steps.run(pass.begin(), kept, upstream); });
+  });
+}
+
+moefuse_status moefuse_quantization_workspace(const moefuse_quantization* job, size_t* bytes) {
+  return guarded([&] {
+    const QuantizationArguments arguments(required(job, "job"));
+    required(bytes, "bytes") = Pass(arguments.batch).arena().bytes_taken();
+  });
+}
+
+moefuse_status moefuse_quantize(const moefuse_quantization* job, const moefuse_context* context) {
+  return guarded([&] {
+    const QuantizationArguments arguments(required(job, "job"));
+    Pass pass(arguments.batch, required(context, "context"));
+    if (!arguments.job.tensor) return;
+    Backend& backend = pass.begin();
+    backend.clear(arguments.job.scales, arguments.scale_bytes);
+    backend.quantize(arguments.job);
+  });
+}
+
+moefuse_status moefuse_dequantize(const moefuse_quantization* job, const moefuse_context* context) {
+  return guarded([&] {
+    const QuantizationArguments arguments(required(job, "job"));
+    require_type({"x", job->x}, {DType::kFloat32}, "float32");
+    if (job->x.experts != nullptr)
+      fail(Fault::kValue, "x: expected one tensor, got a discrete one");
+    Pass pass(arguments.batch, required(context, "context"));
+    if (arguments.job.tensor) pass.begin().dequantize(arguments.job);
   });
 }
 
@@ -238,6 +324,7 @@ size_t moefuse_struct_size(const char* name) {
   if (wanted == #type) return sizeof(type)
   MOEFUSE_SIZE_OF(moefuse_tensor);
   MOEFUSE_SIZE_OF(moefuse_context);
+  MOEFUSE_SIZE_OF(moefuse_recipe);
   MOEFUSE_SIZE_OF(moefuse_linear);
   MOEFUSE_SIZE_OF(moefuse_linear_gradients);
   MOEFUSE_SIZE_OF(moefuse_weight_gradient);
@@ -246,6 +333,7 @@ size_t moefuse_struct_size(const char* name) {
   MOEFUSE_SIZE_OF(moefuse_scaled_activation_gradients);
   MOEFUSE_SIZE_OF(moefuse_mlp);
   MOEFUSE_SIZE_OF(moefuse_mlp_gradients);
+  MOEFUSE_SIZE_OF(moefuse_quantization);
   MOEFUSE_SIZE_OF(moefuse_device_report);
 #undef MOEFUSE_SIZE_OF
   return 0;

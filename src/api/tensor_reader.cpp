@@ -15,6 +15,10 @@ namespace moefuse::api {
 namespace {
 
 static_assert(kCpuDevice == MOEFUSE_CPU);
+static_assert(sizeof(Block) == MOEFUSE_BLOCK_BYTES);
+
+// An FP8 MMA is this deep.
+constexpr int kFp8WidthStep = 32;
 
 struct NamedType {
   int code;
@@ -22,12 +26,14 @@ struct NamedType {
   const char* name;
 };
 
-constexpr std::array<NamedType, 6> kTypes{{{MOEFUSE_BFLOAT16, DType::kBFloat16, "bfloat16"},
+constexpr std::array<NamedType, 8> kTypes{{{MOEFUSE_BFLOAT16, DType::kBFloat16, "bfloat16"},
                                            {MOEFUSE_FLOAT16, DType::kFloat16, "float16"},
                                            {MOEFUSE_FLOAT32, DType::kFloat32, "float32"},
                                            {MOEFUSE_FLOAT64, DType::kFloat64, "float64"},
                                            {MOEFUSE_INT32, DType::kInt32, "int32"},
-                                           {MOEFUSE_INT64, DType::kInt64, "int64"}}};
+                                           {MOEFUSE_INT64, DType::kInt64, "int64"},
+                                           {MOEFUSE_FLOAT8_E4M3, DType::kFloat8, "float8_e4m3fn"},
+                                           {MOEFUSE_UINT8, DType::kUInt8, "uint8"}}};
 
 const NamedType& type_of(const Argument& argument) {
   for (const NamedType& type : kTypes) {
@@ -39,15 +45,6 @@ const NamedType& type_of(const Argument& argument) {
 const char* name_of(DType dtype) {
   return std::find_if(kTypes.begin(), kTypes.end(), [&](auto type) { return type.dtype == dtype; })
       ->name;
-}
-
-DType require_type(const Argument& argument, std::initializer_list<DType> allowed,
-                   const char* expected) {
-  const NamedType& type = type_of(argument);
-  if (std::find(allowed.begin(), allowed.end(), type.dtype) == allowed.end()) {
-    fail(Fault::kType, argument.name, ": expected ", expected, ", got ", type.name);
-  }
-  return type.dtype;
 }
 
 std::string device_name(int device) {
@@ -113,9 +110,10 @@ std::int64_t outer_stride(const Argument& argument, int dimension, std::int64_t 
   const moefuse_tensor& tensor = argument.tensor;
   if (tensor.shape[dimension] <= 1) return least;
   const std::int64_t stride = tensor.strides[dimension];
-  if (stride < least || stride > most || stride % kVectorElements != 0) {
+  const int step = size_of(type_of(argument).dtype) == 1 ? kVectorBytes : kVectorElements;
+  if (stride < least || stride > most || stride % step != 0) {
     fail(Fault::kValue, argument.name, ": expected stride ", dimension, " to be a multiple of ",
-         kVectorElements, " from ", least, " to ", most, ", got strides ",
+         step, " from ", least, " to ", most, ", got strides ",
          bracketed(tensor.strides, tensor.rank));
   }
   return stride;
@@ -177,7 +175,31 @@ void check_host_counts(const Counts& counts, int rows) {
   }
 }
 
+Recipe read_recipe(const moefuse_recipe& recipe) {
+  if (recipe.kind != MOEFUSE_NO_RECIPE && recipe.kind != MOEFUSE_FP8_BLOCK) {
+    fail(Fault::kValue, "recipe: expected a moefuse_recipe_kind, got ", recipe.kind);
+  }
+  return {recipe.kind == MOEFUSE_FP8_BLOCK, recipe.fp32_scales == 0};
+}
+
 }  // namespace
+
+DType require_type(const Argument& argument, std::initializer_list<DType> allowed,
+                   const char* expected) {
+  const NamedType& type = type_of(argument);
+  if (std::find(allowed.begin(), allowed.end(), type.dtype) == allowed.end()) {
+    fail(Fault::kType, argument.name, ": expected ", expected, ", got ", type.name);
+  }
+  return type.dtype;
+}
+
+int read_device(const Argument& argument) {
+  if (argument.tensor.device < kCpuDevice) {
+    fail(Fault::kValue, argument.name, ": expected MOEFUSE_CPU or a CUDA device number, got ",
+         argument.tensor.device);
+  }
+  return argument.tensor.device;
+}
 
 void require_rank(const Argument& argument, int rank, const char* layout) {
   if (argument.present() && argument.tensor.rank == rank) return;
@@ -193,42 +215,43 @@ int read_expert_count(const Argument& weights) {
   return static_cast<int>(experts);
 }
 
-int read_width(const Argument& argument, int dimension, const char* name, int copies) {
-  const std::int64_t size = argument.tensor.shape[dimension];
-  const int step = copies * kVectorElements;
-  const int most = copies * kMaxWidth;
-  if (size < step || size > most || size % step != 0) {
-    fail(Fault::kValue, argument.name, ": expected ", name, " to be a multiple of ", step, " from ",
-         step, " to ", most, ", got ", size);
-  }
-  return static_cast<int>(size / copies);
-}
-
 void require_input_of(const Argument& gradient, const Argument& input) {
   if (!gradient.present()) return;
   if (!input.present()) {
     fail(Fault::kValue, gradient.name, ": expected none, as ", input.name,
          " is absent, got a tensor");
   }
+  if (type_of(input).dtype == DType::kFloat8) return;  // its gradient has the compute type
   require_type(gradient, {type_of(input).dtype}, type_of(input).name);
 }
 
-TensorReader::TensorReader(const moefuse_tensor& x) {
+TensorReader::TensorReader(const moefuse_tensor& x, const moefuse_recipe& recipe) {
   const Argument argument{"x", x};
   require_rank(argument, 2, "[R, columns]");
-  if (x.device < kCpuDevice) {
-    fail(Fault::kValue, "x: expected MOEFUSE_CPU or a CUDA device number, got ", x.device);
-  }
   if (x.shape[0] < 0 || x.shape[0] > kMaxRows) {
     fail(Fault::kValue, "x: expected at most ", kMaxRows, " rows, got ", x.shape[0]);
   }
-  batch_.device = x.device;
+  batch_.device = read_device(argument);
+  batch_.recipe = read_recipe(recipe);
   batch_.rows = static_cast<int>(x.shape[0]);
   batch_.dtype = x.device == kCpuDevice
                      ? require_type(argument, {DType::kBFloat16, DType::kFloat16, DType::kFloat32},
                                     "bfloat16, float16 or float32")
                      : require_type(argument, {DType::kBFloat16, DType::kFloat16},
                                     "bfloat16 or float16 on a GPU (cast it, or use autocast)");
+}
+
+int TensorReader::width(const Argument& argument, int dimension, const char* name,
+                        int copies) const {
+  const std::int64_t size = argument.tensor.shape[dimension];
+  const bool is_fp8 = batch_.recipe.fp8_blocks;
+  const int step = copies * (is_fp8 ? kFp8WidthStep : kVectorElements);
+  const int most = copies * kMaxWidth;
+  if (size < step || size > most || size % step != 0) {
+    fail(Fault::kValue, argument.name, ": expected ", name, " to be a multiple of ", step, " from ",
+         step, " to ", most, is_fp8 ? " under the FP8 block recipe" : "", ", got ", size);
+  }
+  return static_cast<int>(size / copies);
 }
 
 Batch TensorReader::batch(const moefuse_tensor& counts, Extent experts) const {
@@ -257,12 +280,39 @@ Matrix TensorReader::matrix(const Argument& argument, Extent rows, Extent column
   return {data, rows.size, columns.size, outer_stride(argument, 0, columns.size, kMaxRowStride)};
 }
 
-ExpertMatrices TensorReader::weights(const Argument& argument, Extent experts, Extent rows,
-                                     Extent columns) const {
+ExpertMatrices TensorReader::stack(const Argument& argument, Extent experts, Extent rows,
+                                   Extent columns) const {
   if (!argument.present()) return {};
   require_device(argument);
   require_compute_type(argument);
   return read_expert_matrices(argument, experts, rows, columns);
+}
+
+Weights TensorReader::weights(const Argument& values, const Argument& scales, Extent experts,
+                              Extent rows, Extent columns) const {
+  if (!scales.present()) {
+    if (values.tensor.dtype == MOEFUSE_FLOAT8_E4M3) {
+      fail(Fault::kType, values.name, ": expected ", name_of(batch_.dtype),
+           ", as x, or a quantized weight, got float8_e4m3fn without scales");
+    }
+    return {{stack(values, experts, rows, columns)}};
+  }
+  require_rank(values, 3, "[E, out, in], to go with its scales");
+  require_type(values, {DType::kFloat8}, "float8_e4m3fn, as it has scales");
+  require_recipe(values);
+  require_device(values);
+  const ExpertMatrices matrices = read_expert_matrices(values, experts, rows, columns);
+
+  require_device(scales);
+  require_type(scales, {DType::kFloat32}, "float32");
+  const void* data = read_data(
+      scales,
+      {experts, {"row blocks", blocks_in(rows.size)}, {"column blocks", blocks_in(columns.size)}},
+      sizeof(float));
+  const auto stride = [&](int dimension) {
+    return scales.tensor.shape[dimension] > 1 ? scales.tensor.strides[dimension] : 0;
+  };
+  return {{matrices}, false, {{static_cast<const float*>(data), stride(0), stride(1), stride(2)}}};
 }
 
 WeightGradient TensorReader::weight_gradient(const Argument& argument, Extent experts, Extent rows,
@@ -284,6 +334,49 @@ RowScalars TensorReader::row_scalars(const Argument& argument) const {
       require_type(argument, {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64},
                    "a floating type");
   return {read_data(argument, {rows()}, size_of(dtype)), dtype, argument.tensor.strides[0]};
+}
+
+Blocks TensorReader::blocks(const Argument& argument, Extent experts, int columns,
+                            int parts) const {
+  if (!argument.present()) return {};
+  require_recipe(argument);
+  require_device(argument);
+  require_type(argument, {DType::kUInt8}, "FP8 blocks (uint8)");
+  const int width = parts * blocks_in(columns);
+  void* data = read_data(argument,
+                         {{"row blocks", most_row_blocks(batch_.rows, experts.size)},
+                          {"column blocks", width},
+                          {"bytes", MOEFUSE_BLOCK_BYTES}},
+                         kVectorBytes);
+  const moefuse_tensor& tensor = argument.tensor;
+  const std::int64_t stride =
+      tensor.shape[0] > 1 ? tensor.strides[0] : std::int64_t{width} * MOEFUSE_BLOCK_BYTES;
+  const bool are_whole = tensor.strides[2] == 1 && stride % MOEFUSE_BLOCK_BYTES == 0 &&
+                         (width == 1 || tensor.strides[1] == MOEFUSE_BLOCK_BYTES);
+  if (data != nullptr && (!are_whole || stride / MOEFUSE_BLOCK_BYTES < width)) {
+    fail(Fault::kValue, argument.name, ": expected contiguous rows of blocks, got strides ",
+         bracketed(tensor.strides, 3));
+  }
+  return {static_cast<Block*>(data), width, stride / MOEFUSE_BLOCK_BYTES};
+}
+
+void* TensorReader::array(const Argument& argument, DType dtype, std::int64_t size) const {
+  const moefuse_tensor& tensor = argument.tensor;
+  require_rank(argument, 1, "[values]");
+  require_device(argument);
+  require_type(argument, {dtype}, name_of(dtype));
+  if (tensor.shape[0] != size || (size > 1 && tensor.strides[0] != 1)) {
+    fail(Fault::kValue, argument.name, ": expected ", size, " contiguous values, got ",
+         tensor.shape[0], " with stride ", tensor.strides[0]);
+  }
+  const std::size_t alignment = dtype == DType::kFloat8 ? kVectorBytes : size_of(dtype);
+  return size == 0 ? nullptr : require_aligned(argument, tensor.data, alignment);
+}
+
+void TensorReader::require_recipe(const Argument& argument) const {
+  if (batch_.recipe.fp8_blocks) return;
+  fail(Fault::kType, argument.name, ": expected ", name_of(batch_.dtype),
+       ", as there is no recipe, got FP8 blocks");
 }
 
 void TensorReader::require_device(const Argument& argument) const {

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <cstdint>
+#include <initializer_list>
+
+#include "core/blocks.hpp"
 #include "core/views.hpp"
 #include "moefuse/moefuse.h"
 
@@ -22,33 +26,50 @@ struct Extent {
 // Refuses an absent tensor, or one of another rank than `layout` (such as "[R, H]") describes.
 void require_rank(const Argument& argument, int rank, const char* layout);
 
-// Sizes that a tensor defines for the others, checked against the limits.
+// Checked against the limit.
 int read_expert_count(const Argument& weights);
-// The dimension holds `copies` times the width.
-int read_width(const Argument& argument, int dimension, const char* name, int copies = 1);
+
+int read_device(const Argument& argument);
+
+DType require_type(const Argument& argument, std::initializer_list<DType> allowed,
+                   const char* expected);
 
 // Turns the tensors of one call into views, checking each against x. An absent tensor gives an
 // absent view.
 class TensorReader {
  public:
-  explicit TensorReader(const moefuse_tensor& x);
+  explicit TensorReader(const moefuse_tensor& x, const moefuse_recipe& recipe = {});
+  explicit TensorReader(const Batch& batch) : batch_(batch) {}
+
+  // The dimension holds `copies` times the width.
+  [[nodiscard]] int width(const Argument& argument, int dimension, const char* name,
+                          int copies = 1) const;
 
   [[nodiscard]] Extent rows() const { return {"R", batch_.rows}; }
 
   [[nodiscard]] const Batch& batch_without_experts() const { return batch_; }
   [[nodiscard]] Batch batch(const moefuse_tensor& counts, Extent experts) const;
   [[nodiscard]] Matrix matrix(const Argument& argument, Extent rows, Extent columns) const;
-  [[nodiscard]] ExpertMatrices weights(const Argument& argument, Extent experts, Extent rows,
-                                       Extent columns) const;
+  [[nodiscard]] ExpertMatrices stack(const Argument& argument, Extent experts, Extent rows,
+                                     Extent columns) const;
+  // In one part, which is quantized if `scales` is present.
+  [[nodiscard]] Weights weights(const Argument& values, const Argument& scales, Extent experts,
+                                Extent rows, Extent columns) const;
   // In the compute type unless `any_float`.
   [[nodiscard]] WeightGradient weight_gradient(const Argument& argument, Extent experts,
                                                Extent rows, Extent columns,
                                                bool any_float = false) const;
   [[nodiscard]] RowScalars row_scalars(const Argument& argument) const;
+  // Of `parts` matrices side by side, each `columns` wide.
+  [[nodiscard]] Blocks blocks(const Argument& argument, Extent experts, int columns,
+                              int parts = 1) const;
+  // The data of a contiguous vector.
+  [[nodiscard]] void* array(const Argument& argument, DType dtype, std::int64_t size) const;
 
  private:
   void require_device(const Argument& argument) const;
   void require_compute_type(const Argument& argument) const;
+  void require_recipe(const Argument& argument) const;
 
   Batch batch_;
 };

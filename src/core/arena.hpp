@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "core/blocks.hpp"
 #include "core/integers.hpp"
 #include "core/views.hpp"
 
@@ -24,6 +25,11 @@ class Arena {
     return {take_bytes(elements * size_of(batch.dtype)), batch.rows, columns, columns};
   }
 
+  Blocks take_blocks(const Batch& batch, int width) {
+    const auto row_blocks = static_cast<std::size_t>(most_row_blocks(batch));
+    return {take<Block>(row_blocks * width), width, width};
+  }
+
   [[nodiscard]] std::size_t bytes_taken() const { return taken_; }
 
  private:
@@ -31,7 +37,7 @@ class Arena {
 
   void* take_bytes(std::size_t bytes) {
     void* piece = base_ != nullptr && bytes > 0 ? base_ + taken_ : nullptr;
-    taken_ += ceil_div(bytes, kAlignment) * kAlignment;
+    taken_ += round_up(bytes, kAlignment);
     return piece;
   }
 

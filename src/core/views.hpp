@@ -9,9 +9,10 @@
 
 namespace moefuse {
 
-enum class DType { kBFloat16, kFloat16, kFloat32, kFloat64, kInt32, kInt64 };
+enum class DType { kBFloat16, kFloat16, kFloat32, kFloat64, kInt32, kInt64, kFloat8, kUInt8 };
 
-constexpr std::size_t size_of(DType dtype) {
+MOEFUSE_HOST_DEVICE constexpr std::size_t size_of(DType dtype) {
+  if (dtype == DType::kFloat8 || dtype == DType::kUInt8) return 1;
   if (dtype == DType::kBFloat16 || dtype == DType::kFloat16) return 2;
   return dtype == DType::kFloat32 || dtype == DType::kInt32 ? 4 : 8;
 }
@@ -71,6 +72,23 @@ struct ExpertMatrices {
   }
 };
 
+// The scales of E4M3 weights: one for each 128 x 128 values of an expert's logical matrix.
+struct WeightScales {
+  const float* data = nullptr;
+  std::int64_t expert_stride = 0;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+  [[nodiscard]] WeightScales transpose() const {
+    return {data, expert_stride, column_stride, row_stride};
+  }
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE const float* row(int expert, int row_block) const {
+    return data + expert * expert_stride + row_block * row_stride;
+  }
+};
+
 // A layer's weights. Where gate and up are tensors of their own there are two parts of one shape
 // and layout, the second below the first, or in the transpose beside it.
 struct Weights {
@@ -78,6 +96,7 @@ struct Weights {
 
   ExpertMatrices parts[kMostParts];
   bool side_by_side = false;
+  WeightScales scales[kMostParts] = {};  // present if the parts are E4M3, not of the compute type
 
   [[nodiscard]] int part_count() const { return parts[1] ? 2 : 1; }
   [[nodiscard]] int rows() const { return parts[0].rows() * (side_by_side ? 1 : part_count()); }
@@ -85,7 +104,9 @@ struct Weights {
     return parts[0].columns() * (side_by_side ? part_count() : 1);
   }
   [[nodiscard]] Weights transpose() const {
-    return {{parts[0].transpose(), parts[1].transpose()}, !side_by_side};
+    return {{parts[0].transpose(), parts[1].transpose()},
+            !side_by_side,
+            {scales[0].transpose(), scales[1].transpose()}};
   }
 };
 
@@ -127,6 +148,12 @@ struct Counts {
   }
 };
 
+// How the operands of a layer's GEMMs are quantized.
+struct Recipe {
+  bool fp8_blocks = false;
+  bool power_of_two = true;
+};
+
 constexpr int kCpuDevice = -1;
 
 // What every step of one call shares. Rows past the sum of the counts are "spare". An activation on
@@ -136,6 +163,8 @@ struct Batch {
   DType dtype = DType::kFloat32;
   int rows = 0;
   Counts counts;
+  Recipe recipe;
+  int stacked = 0;  // without experts: how many matrices the call may be given as a table
 };
 
 }  // namespace moefuse

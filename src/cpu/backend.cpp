@@ -4,10 +4,14 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstring>
+#include <utility>
+#include <vector>
 
 #include "core/error.hpp"
 #include "cpu/call.hpp"
 #include "cpu/gemms.hpp"
+#include "cpu/quantize.hpp"
 #include "cpu/rowwise.hpp"
 #include "cpu/sgemm.hpp"
 
@@ -19,15 +23,19 @@ constexpr int kMaxThreads = 64;  // as many callers at once as OpenBLAS is built
 // The fused steps run as a GEMM and a pass over its result, with the same roundings as on a GPU.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const Batch& batch, int threads) : Backend(batch), call_{batch.dtype, threads, {}} {}
+  CpuBackend(const Batch& batch, int threads)
+      : Backend(batch), call_{batch.dtype, batch.recipe.power_of_two, threads, {}, {}} {}
 
   float* take_row_sum_parts(Arena& /*arena*/, int /*columns*/) const override { return nullptr; }
 
   void begin() override {
     if (batch().counts.experts == 0) call_.experts = {{0, batch().rows}};
-    for (int expert = 0, row = 0; expert < batch().counts.experts; ++expert) {
-      call_.experts.push_back({row, static_cast<int>(batch().counts[expert])});
-      row = call_.live_rows();
+    RowTotals totals{};
+    for (int expert = 0; expert < batch().counts.experts; ++expert) {
+      const auto count = static_cast<int>(batch().counts[expert]);
+      call_.experts.push_back({totals.rows, count});
+      call_.before.push_back(totals);
+      totals = totals + RowTotals::of_group(count);
     }
   }
 
@@ -75,15 +83,64 @@ class CpuBackend final : public Backend {
 
   void clear_spare_rows(const Matrix& matrix) override { cpu::clear_spare_rows(call_, matrix); }
 
+  void clear(void* data, std::size_t bytes) override { std::memset(data, 0, bytes); }
+
+  void quantize(const Matrix& x, const BlockCopies& copies) override {
+    cpu::quantize(call_, x, copies);
+  }
+
+  void quantize(const Quantization& job) override { cpu::quantize(call_, job); }
+
+  void dequantize(const Quantization& job) override { cpu::dequantize(call_, job); }
+
+  void linear(const Blocks& x, const Weights& w, const Bias& bias, const Matrix& y) override {
+    cpu::linear(call_, x, w, bias, y);
+    clear_spare_rows(y);
+  }
+
+  void linear_activation(const Blocks& x, const Weights& w, const Bias& bias,
+                         const ScaledActivation& activation, const Matrix& z,
+                         const Blocks& h_rowwise) override {
+    const Matrix product = z ? z : temporary(w.rows());
+    const Matrix h = temporary(w.rows() / inputs_of(activation.function));
+    linear(x, w, bias, product);
+    activate(activation, product, h);
+    quantize(h, {h_rowwise, {}});
+  }
+
+  void linear_activation_backward(const Blocks& dy, const Weights& w,
+                                  const ScaledActivation& activation, const Matrix& z,
+                                  const QuantizedActivationGradients& gradients) override {
+    const Matrix dh = temporary(w.rows());
+    ActivationGradients plain = static_cast<const ActivationGradients&>(gradients);
+    if (gradients.dz_blocks && !plain.dz) plain.dz = temporary(z.columns);
+    if (gradients.h_columnwise) plain.h = dh;
+    linear(dy, w, {}, dh);
+    cpu::activate_backward(call_, activation, z, dh, plain);
+
+    if (gradients.h_columnwise) quantize(plain.h, {{}, gradients.h_columnwise});
+    if (!gradients.dz_blocks) return;
+    const int width = z.columns / gradients.dz_parts;
+    for (int part = 0; part < gradients.dz_parts; ++part) {
+      quantize(plain.dz.column_slice(part * width, width, batch().dtype),
+               gradients.dz_blocks.part(part, gradients.dz_parts));
+    }
+  }
+
+  void sum_outer_products(const Blocks& dy, const Blocks& x, const WeightGradient& dw) override {
+    cpu::sum_outer_products(call_, dy, x, dw);
+  }
+
  private:
-  // Stands in for a product that the caller does not keep. Valid until the next one.
+  // Stands in for a result that the caller does not keep.
   Matrix temporary(int columns) {
-    temporary_.reset(new std::byte[size_of(batch().dtype) * batch().rows * columns]);
-    return {temporary_.get(), batch().rows, columns, columns};
+    std::unique_ptr<std::byte[]> data(
+        new std::byte[size_of(batch().dtype) * batch().rows * columns]);
+    return {temporaries_.emplace_back(std::move(data)).get(), batch().rows, columns, columns};
   }
 
   Call call_;
-  std::unique_ptr<std::byte[]> temporary_;
+  std::vector<std::unique_ptr<std::byte[]>> temporaries_;
 };
 
 }  // namespace
@@ -91,9 +148,10 @@ class CpuBackend final : public Backend {
 const DeviceReport& report() {
   static const DeviceReport kReport{
       "CPU", "blas",
-      concatenate("threaded FP32 products on ", blas_name(),
-                  ", for bfloat16, float16 and float32; "
-                  "16-bit outputs and input gradients use a fixed-order kernel")};
+      concatenate(
+          "threaded FP32 products on ", blas_name(),
+          ", for bfloat16, float16 and float32; "
+          "16-bit outputs and input gradients use a fixed-order kernel; FP8 is widened to FP32")};
   return kReport;
 }
 

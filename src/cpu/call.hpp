@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "core/views.hpp"
+#include "numerics/quantized_layout.hpp"
 
 namespace moefuse::cpu {
 
@@ -36,8 +37,10 @@ inline std::vector<Range> split(Range whole, int most) {
 // has one writer, so neither the number of threads nor their timing changes a bit.
 struct Call {
   DType dtype;
+  bool power_of_two;
   int threads;
-  std::vector<Range> experts;  // each one's rows
+  std::vector<Range> experts;     // each one's rows
+  std::vector<RowTotals> before;  // those of the experts before each
 
   [[nodiscard]] int live_rows() const { return experts.back().end(); }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "numerics/floats.hpp"
+#include "numerics/fp8.hpp"
 
 // The loops are compiled twice, and the loader picks. Both give the same bits.
 #if defined(__x86_64__) && !defined(__clang__)
@@ -30,6 +31,19 @@ void narrow(DType dtype, const float* source, const Matrix& target, int row, Ran
     std::transform(source, source + columns.size, target.at<T>(row, columns.begin),
                    [](float value) { return T(value); });
   });
+}
+
+MOEFUSE_ALSO_FOR_AVX2
+void widen_scaled(const std::uint8_t* source, int count, float scale, float* target) {
+  std::transform(source, source + count, target, [=](std::uint8_t bits) {
+    return static_cast<float>(bit_cast<Float8>(bits)) * scale;
+  });
+}
+
+MOEFUSE_ALSO_FOR_AVX2
+void narrow_scaled(const float* source, int count, float multiplier, std::uint8_t* target) {
+  std::transform(source, source + count, target,
+                 [=](float value) { return Float8(value * multiplier).bits; });
 }
 
 }  // namespace moefuse::cpu

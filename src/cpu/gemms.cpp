@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdint>
 #include <memory>
+#include <type_traits>
 
 #include "core/integers.hpp"
 #include "cpu/convert.hpp"
+#include "cpu/factor.hpp"
 #include "cpu/sgemm.hpp"
 #include "numerics/row_scalars.hpp"
 
@@ -17,8 +20,9 @@ constexpr int kBlockRows = 384;
 constexpr int kBlockColumns = 256;
 constexpr int kBlockDepth = 256;
 static_assert(kBlockRows % kPatchRows == 0 && kBlockColumns % kPatchColumns == 0);
+static_assert(std::max({kBlockRows, kBlockColumns, kBlockDepth}) <= kMostPieceSize);
 
-int whole_patches(int rows) { return ceil_div(rows, kPatchRows) * kPatchRows; }
+int whole_patches(int rows) { return round_up(rows, kPatchRows); }
 
 struct alignas(64) Scratch {
   std::array<float, std::size_t{kBlockRows} * kBlockDepth> a;
@@ -43,69 +47,50 @@ std::unique_ptr<Scratch[]> scratch_for(const Call& call) {
   return std::unique_ptr<Scratch[]>(new Scratch[call.threads]);
 }
 
-// A factor of the product, logically [outputs, depth].
-struct Factor {
-  Matrix stored;
-  bool transposed;
+// The batch's rows as the outputs of a factor, or `as_depth`.
+Factor rows_of(const Call& call, const Matrix& x, int /*expert*/, bool as_depth) {
+  return {PlainLines{x, call.dtype}, as_depth};
+}
 
-  // FP32 is read in place.
-  Panel as_panel(const Call& call, Range outputs, Range depth, float* buffer) const {
-    const Range rows = transposed ? depth : outputs;
-    const Range columns = transposed ? outputs : depth;
-    if (call.dtype == DType::kFloat32) {
-      return {stored.at<float>(rows.begin, columns.begin), static_cast<int>(stored.stride),
-              transposed};
-    }
-    float* target = buffer;
-    for (int row = rows.begin; row < rows.end(); ++row, target += columns.size) {
-      widen(call.dtype, stored, row, columns, target);
-    }
-    return {buffer, columns.size, transposed};
-  }
+Factor rows_of(const Call& call, const Blocks& x, int expert, bool as_depth) {
+  return {BlockLines{x, as_depth, call.before[expert].rows, call.before[expert].blocks}, false};
+}
 
-  // Into the layout that ordered_product() reads, a half-filled last patch completed with zeros.
-  void as_patches(const Call& call, Range outputs, Range depth, float* buffer) const {
-    const auto place = [&](int output, int k) {
-      return buffer + packed_offset(output, k, depth.size);
-    };
-    const int padded = ceil_div(outputs.size, kPatchColumns) * kPatchColumns;
-    std::array<float, std::max(kBlockColumns, kBlockDepth)> line{};
-    if (transposed) {
-      for (int k = 0; k < depth.size; ++k) {
-        widen(call.dtype, stored, depth.begin + k, outputs, line.data());
-        for (int output = 0; output < padded; output += kPackedColumns) {
-          std::copy_n(&line[output], kPackedColumns, place(output, k));
-        }
-      }
-      return;
-    }
-    for (int output = 0; output < padded; ++output) {
-      if (output == outputs.size) line.fill(0.0F);
-      if (output < outputs.size) {
-        widen(call.dtype, stored, outputs.begin + output, depth, line.data());
-      }
-      for (int k = 0; k < depth.size; ++k) *place(output, k) = line[k];
-    }
+// The columns that one of two weights side by side multiplies.
+Matrix part_of(const Call& call, const Matrix& x, int part, int parts) {
+  return x.column_slice(part * (x.columns / parts), x.columns / parts, call.dtype);
+}
+
+Blocks part_of(const Call& /*call*/, const Blocks& x, int part, int parts) {
+  return x.part(part, parts);
+}
+
+template <class T>
+Factor weights_of(const Call& call, const Weights& w, int part, int expert) {
+  const ExpertMatrices& matrices = w.parts[part];
+  if (w.scales[part]) {
+    return {WeightLines{matrices.stored_by<std::uint8_t>(expert), w.scales[part], expert}, false};
   }
-};
+  return {PlainLines{matrices.stored_by<T>(expert), call.dtype}, matrices.transposed};
+}
 
 enum class Product { kBlas, kOrdered };  // see sgemm.hpp
 
 // scratch.sums += a[rows] b[columns]^T over `depth`.
-void multiply_block(const Call& call, Product product, const Factor& a, Range rows, const Factor& b,
-                    Range columns, Range depth, Scratch& scratch) {
+void multiply_block(Product product, const Factor& a, Range rows, const Factor& b, Range columns,
+                    Range depth, Scratch& scratch) {
   const int padded_rows = whole_patches(rows.size);
   for (int begin = depth.begin; begin < depth.end(); begin += kBlockDepth) {
     const Range step{begin, std::min(kBlockDepth, depth.end() - begin)};
     const ProductShape shape{rows.size, columns.size, step.size};
-    const Panel left = a.as_panel(call, rows, step, scratch.a.data());
+    const Panel left = a.as_panel(rows, step, scratch.a.data());
     if (product == Product::kOrdered) {
       const int filled = rows.size * step.size;
       std::fill_n(scratch.a.begin() + filled, padded_rows * step.size - filled, 0.0F);
-      b.as_patches(call, columns, step, scratch.b.data());
+      b.as_patches(columns, step, scratch.b.data());
       ordered_product(shape, left, scratch.b.data(), scratch.sums.data(), kBlockColumns);
     } else {
-      const Panel right = b.as_panel(call, columns, step, scratch.b.data());
+      const Panel right = b.as_panel(columns, step, scratch.b.data());
       blas_product(shape, left, right, scratch.sums.data(), kBlockColumns);
     }
   }
@@ -142,14 +127,16 @@ void store_gradient(const WeightGradient& dw, const Matrix& target, Range rows, 
 }
 
 // y = x w^T + bias on the live rows, for weights in one part or in two side by side.
-void multiply_rows(const Call& call, const Matrix& x, const Weights& w, const Bias& bias,
+template <class Rows>
+void multiply_rows(const Call& call, const Rows& x, const Weights& w, const Bias& bias,
                    const Matrix& y) {
   const std::vector<Segment> segments = call.segments(kBlockRows);
   const std::vector<Range> column_blocks = split({0, y.columns}, kBlockColumns);
   const int depth = w.parts[0].columns();
   const auto scratches = scratch_for(call);
-  // Only the 16-bit types promise a row the same bits in any batch.
-  const Product product = call.dtype == DType::kFloat32 ? Product::kBlas : Product::kOrdered;
+  // Only the narrower types promise a row the same bits in any batch.
+  const bool is_fp32 = call.dtype == DType::kFloat32 && std::is_same_v<Rows, Matrix>;
+  const Product product = is_fp32 ? Product::kBlas : Product::kOrdered;
   visit_float(call.dtype, [&](auto element) {
     using T = decltype(element);
     call.in_parallel(segments.size() * column_blocks.size(), [&](std::size_t task, int thread) {
@@ -158,9 +145,10 @@ void multiply_rows(const Call& call, const Matrix& x, const Weights& w, const Bi
       Scratch& scratch = scratches[thread];
       scratch.clear_sums(segment.rows.size);
       for (int part = 0; part < w.part_count(); ++part) {
-        const Factor rows{x.column_slice(part * depth, depth, call.dtype), false};
-        const Factor weights{w.parts[part].stored_by<T>(segment.expert), w.parts[part].transposed};
-        multiply_block(call, product, rows, segment.rows, weights, columns, {0, depth}, scratch);
+        const Factor rows =
+            rows_of(call, part_of(call, x, part, w.part_count()), segment.expert, false);
+        const Factor weights = weights_of<T>(call, w, part, segment.expert);
+        multiply_block(product, rows, segment.rows, weights, columns, {0, depth}, scratch);
       }
       if (bias.values) add_bias<T>(bias, segment, columns, scratch);
       scratch.store_sums(call.dtype, y, segment.rows, columns);
@@ -170,25 +158,25 @@ void multiply_rows(const Call& call, const Matrix& x, const Weights& w, const Bi
 
 }  // namespace
 
-void linear(const Call& call, const Matrix& x, const Weights& w, const Bias& bias,
-            const Matrix& y) {
+template <class Rows>
+void linear(const Call& call, const Rows& x, const Weights& w, const Bias& bias, const Matrix& y) {
   if (w.side_by_side) {
     multiply_rows(call, x, w, bias, y);
     return;
   }
-  const int outputs = w.parts[0].rows();
   for (int part = 0; part < w.part_count(); ++part) {
     const auto of_part = [&](const Matrix& matrix) {
-      return matrix.column_slice(part * outputs, outputs, call.dtype);
+      return part_of(call, matrix, part, w.part_count());
     };
-    multiply_rows(call, x, {{w.parts[part]}}, {of_part(bias.values), bias.scale}, of_part(y));
+    multiply_rows(call, x, {{w.parts[part]}, false, {w.scales[part]}},
+                  {of_part(bias.values), bias.scale}, of_part(y));
   }
 }
 
-void sum_outer_products(const Call& call, const Matrix& dy, const Matrix& x,
-                        const WeightGradient& dw) {
-  const std::vector<Range> row_blocks = split({0, dy.columns}, kBlockRows);
-  const std::vector<Range> column_blocks = split({0, x.columns}, kBlockColumns);
+template <class Rows>
+void sum_outer_products(const Call& call, const Rows& dy, const Rows& x, const WeightGradient& dw) {
+  const std::vector<Range> row_blocks = split({0, dw.matrices.rows()}, kBlockRows);
+  const std::vector<Range> column_blocks = split({0, dw.matrices.columns()}, kBlockColumns);
   const std::size_t blocks = row_blocks.size() * column_blocks.size();
   const auto scratches = scratch_for(call);
   visit_float(dw.dtype, [&](auto element) {
@@ -200,11 +188,16 @@ void sum_outer_products(const Call& call, const Matrix& dy, const Matrix& x,
       const Matrix target = dw.matrices.stored_by<decltype(element)>(expert);
       Scratch& scratch = scratches[thread];
       scratch.clear_sums(rows.size);
-      multiply_block(call, Product::kBlas, {dy, true}, rows, {x, true}, columns,
-                     call.experts[expert], scratch);
+      multiply_block(Product::kBlas, rows_of(call, dy, expert, true), rows,
+                     rows_of(call, x, expert, true), columns, call.experts[expert], scratch);
       store_gradient(dw, target, rows, columns, scratch);
     });
   });
 }
+
+template void linear(const Call&, const Matrix&, const Weights&, const Bias&, const Matrix&);
+template void linear(const Call&, const Blocks&, const Weights&, const Bias&, const Matrix&);
+template void sum_outer_products(const Call&, const Matrix&, const Matrix&, const WeightGradient&);
+template void sum_outer_products(const Call&, const Blocks&, const Blocks&, const WeightGradient&);
 
 }  // namespace moefuse::cpu

@@ -1,4 +1,5 @@
-// The GEMM steps of layers/backend.hpp, block by block on operands widened to FP32.
+// The GEMM steps of layers/backend.hpp, block by block on operands widened to FP32. `Rows` is
+// Matrix or Blocks.
 #pragma once
 
 #include "core/views.hpp"
@@ -7,9 +8,10 @@
 namespace moefuse::cpu {
 
 // Leaves spare rows alone.
-void linear(const Call& call, const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y);
+template <class Rows>
+void linear(const Call& call, const Rows& x, const Weights& w, const Bias& bias, const Matrix& y);
 
-void sum_outer_products(const Call& call, const Matrix& dy, const Matrix& x,
-                        const WeightGradient& dw);
+template <class Rows>
+void sum_outer_products(const Call& call, const Rows& dy, const Rows& x, const WeightGradient& dw);
 
 }  // namespace moefuse::cpu

@@ -17,6 +17,7 @@ template <class Activation>
 struct ActivationEpilogue {
   using Strips = RoundedStrips;
   using Walk = StripWalk<kStripVectors / Activation::kInputs>;
+  static constexpr bool kGated = Activation::kGated;
 
   Activation activation;
   ColumnBoxes boxes;
@@ -27,27 +28,39 @@ struct ActivationEpilogue {
   __device__ void prefetch(const Strip& /*strip*/) const {}
 
   __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product) const {
-    const float scales = strip.scale_of(Walk::kept_line(), probs);
-    const int in_slab = Walk::vector() * kVectorElements;
-    constexpr bool kGated = Activation::kGated;
-    const int column =
-        in_slab + (kGated ? boxes.first_activation(strip.slab) : strip.slab * kSlabColumns);
-    const bool has_column = kGated ? in_slab < boxes.activations(strip.slab) : column < h.columns;
-    const Walk h_target(strip, h, column, has_column);
-    const Walk z_target(strip, z, activation.vector_layout().gate_column(column), has_column);
+    const Walk h_target(strip, h, column(strip), has_column(strip));
+    activate(strip, product, strip.scale_of(Walk::kept_line(), probs),
+             [&](int pass, Vector value) { h_target.store(pass, value); });
+  }
 
+  // This lane's column of h.
+  [[nodiscard]] __device__ int column(const Strip& strip) const {
+    return in_slab() + (kGated ? boxes.first_activation(strip.slab) : strip.slab * kSlabColumns);
+  }
+  [[nodiscard]] __device__ bool has_column(const Strip& strip) const {
+    return kGated ? in_slab() < boxes.activations(strip.slab) : column(strip) < boxes.columns();
+  }
+
+  // Stores z, and calls take_h(pass, this lane's vector). `scales` is the kept line's prob.
+  template <class TakeH>
+  __device__ __forceinline__ void activate(const Strip& strip, const StripBuffer& product,
+                                           float scales, TakeH take_h) const {
+    const Walk z_target(strip, z, activation.vector_layout().gate_column(column(strip)),
+                        has_column(strip));
     const GateLayout in_strip =
         kGated ? boxes.layout_in_slab(activation.vector_layout()) : GateLayout{kSlabColumns};
-    const int first = in_strip.gate_column(in_slab) / kVectorElements;
+    const int first = in_strip.gate_column(in_slab()) / kVectorElements;
     const int second = first + in_strip.run / kVectorElements;
 #pragma unroll
     for (int pass = 0; pass < Walk::kPasses; ++pass) {
       const VectorPair pair{Walk::read(product, pass, first),
                             kGated ? Walk::read(product, pass, second) : Vector{}};
       activation.store_pair(pair, [&](Vector v, int ahead) { z_target.store(pass, v, ahead); });
-      h_target.store(pass, activation.forward(pair, Walk::kept_value(scales, pass)));
+      take_h(pass, activation.forward(pair, Walk::kept_value(scales, pass)));
     }
   }
+
+  static __device__ int in_slab() { return Walk::vector() * kVectorElements; }
 };
 
 // The product is dh before scaling by probs, which keeps dprobs right where a prob is 0. Each slab
@@ -98,20 +111,28 @@ struct ActivationBackwardEpilogue {
         activation.store_pair(result.dz,
                               [&](Vector v, int ahead) { dz_target.store(i, v, ahead); });
         h_target.store(i, result.h);
-        const float sum = sum_over_lanes<kStripVectors>(has_column(strip) ? result.dscale : 0.0F);
-        if (Walk::vector() == pass) dprob = sum;
+        keep_dprob(strip, pass, result.dscale, dprob);
       }
       dz_target.skip(kRoundPasses);
       h_target.skip(kRoundPasses);
     }
+    store_dprob(strip, dprob);
+  }
 
+  // Sums the lanes' shares of a pass's lines, each into the `dprob` of the lane that keeps it.
+  __device__ __forceinline__ void keep_dprob(const Strip& strip, int pass, float share,
+                                             float& dprob) const {
+    const float sum = sum_over_lanes<kStripVectors>(has_column(strip) ? share : 0.0F);
+    if (Walk::vector() == pass) dprob = sum;
+  }
+
+  __device__ __forceinline__ void store_dprob(const Strip& strip, float dprob) const {
     const int line = Walk::kept_line();
     if (out.dprobs && strip.has_line(line)) {
       out.dprobs_parts[std::int64_t{strip.slab} * z.rows + strip.origin + line] = dprob;
     }
   }
 
- private:
   // This lane's column of h.
   static __device__ int column(const Strip& strip) {
     return strip.slab * kSlabColumns + Walk::vector() * kVectorElements;

@@ -11,6 +11,7 @@
 #include "cuda/call.hpp"
 #include "cuda/kernel_choice.hpp"
 #include "cuda/plan.hpp"
+#include "cuda/quantize.hpp"
 #include "cuda/rowwise.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/sm90/gemms.hpp"
@@ -22,12 +23,12 @@ namespace {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const Batch& batch, Arena& arena, cudaStream_t stream)
-      : Backend(batch), call_{{batch.device, stream}, batch.dtype, {}} {
+      : Backend(batch), call_{{batch.device, stream}, batch.dtype, batch.recipe.power_of_two, {}} {
     const int experts = batch.counts.experts;
+    for (void**& table : tables_) table = arena.take<void*>(larger(experts, batch.stacked));
     if (experts == 0) return;
     call_.plan = {arena.take<ExpertStart>(experts + 1), arena.take<int>(experts), experts};
     work_counters_ = arena.take<int>(kWorkCounters);
-    for (void**& table : tables_) table = arena.take<void*>(experts);
   }
 
   float* take_row_sum_parts(Arena& arena, int columns) const override {
@@ -54,9 +55,7 @@ class CudaBackend final : public Backend {
                                   const ActivationGradients& gradients) override {
     sm90::linear_activation_backward(call_, next_counter(), dy, on_device(w), activation, z,
                                      gradients);
-    if (gradients.dprobs) {
-      add_parts(call_, gradients.dprobs_parts, slabs(w.rows()), dy.rows, gradients.dprobs);
-    }
+    finish_dprobs(gradients, w.rows());
   }
 
   void activate(const ScaledActivation& activation, const Matrix& z, const Matrix& h) override {
@@ -82,8 +81,47 @@ class CudaBackend final : public Backend {
 
   void clear_spare_rows(const Matrix& matrix) override { cuda::clear_spare_rows(call_, matrix); }
 
+  void clear(void* data, std::size_t bytes) override {
+    check(cudaMemsetAsync(data, 0, bytes, call_.queue.stream), "clearing memory");
+  }
+
+  void quantize(const Matrix& x, const BlockCopies& copies) override {
+    cuda::quantize(call_, x, copies);
+  }
+
+  void quantize(const Quantization& job) override { cuda::quantize(call_, on_device(job)); }
+
+  void dequantize(const Quantization& job) override { cuda::dequantize(call_, job); }
+
+  void linear(const Blocks& x, const Weights& w, const Bias& bias, const Matrix& y) override {
+    sm90::linear(call_, next_counter(), x, on_device(w), bias, y);
+  }
+
+  void linear_activation(const Blocks& x, const Weights& w, const Bias& bias,
+                         const ScaledActivation& activation, const Matrix& z,
+                         const Blocks& h_rowwise) override {
+    sm90::linear_activation(call_, next_counter(), x, on_device(w), bias, activation, z, h_rowwise);
+  }
+
+  void linear_activation_backward(const Blocks& dy, const Weights& w,
+                                  const ScaledActivation& activation, const Matrix& z,
+                                  const QuantizedActivationGradients& gradients) override {
+    sm90::linear_activation_backward(call_, next_counter(), dy, on_device(w), activation, z,
+                                     gradients);
+    finish_dprobs(gradients, w.rows());
+  }
+
+  void sum_outer_products(const Blocks& dy, const Blocks& x, const WeightGradient& dw) override {
+    sm90::sum_outer_products(call_, next_counter(), dy, x, on_device(dw));
+  }
+
  private:
   static int slabs(int columns) { return ceil_div(columns, kSlabColumns); }
+
+  void finish_dprobs(const ActivationGradients& gradients, int columns) const {
+    if (!gradients.dprobs) return;
+    add_parts(call_, gradients.dprobs_parts, slabs(columns), batch().rows, gradients.dprobs);
+  }
 
   // The steps of a call run one after the other, so each may reuse the tables.
   Weights on_device(Weights weights) {
@@ -97,6 +135,11 @@ class CudaBackend final : public Backend {
   WeightGradient on_device(WeightGradient gradient) {
     gradient.matrices = with_table_on_device(call_.queue, gradient.matrices, tables_[0]);
     return gradient;
+  }
+
+  Quantization on_device(Quantization job) {
+    job.tensor = with_table_on_device(call_.queue, job.tensor, tables_[0]);
+    return job;
   }
 
   int* next_counter() {

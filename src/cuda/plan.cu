@@ -62,15 +62,12 @@ __global__ void plan_kernel(const __grid_constant__ Source counts, int rows, Pla
   for (int other = lane_index(); other < plan.experts; other += kWarpSize) {
     const auto count = static_cast<int>(counts[other]);
     if (count > own_count || (count == own_count && other < expert)) ++rank;
-    if (other >= expert) continue;
-    const TileStack stack = TileStack::covering(count);
-    start.row += count;
-    start.tiles.pairs += stack.pairs;
-    start.tiles.singles += stack.singles;
+    if (other < expert) start = start + ExpertStart::after(count);
   }
 
   const auto sum = [](int value) { return sum_over_lanes<kWarpSize>(value); };
-  start = {sum(start.row), {sum(start.tiles.pairs), sum(start.tiles.singles)}};
+  start = {{sum(start.rows), sum(start.padded_rows), sum(start.blocks), sum(start.padded_blocks)},
+           {sum(start.tiles.pairs), sum(start.tiles.singles)}};
   rank = sum(rank);
   if (lane_index() != 0) return;
   plan.starts[expert] = start;

@@ -72,7 +72,8 @@ template <class T>
 __global__ void dot_rows_kernel(Plan plan, Matrix dy, Matrix bias, RowScalars out) {
   const int row = row_of_warp();
   if (row >= dy.rows) return;
-  const int expert = plan.find_expert([row](const ExpertStart& start) { return start.row <= row; });
+  const int expert =
+      plan.find_expert([row](const ExpertStart& start) { return start.rows <= row; });
   const int columns = expert < plan.experts ? dy.columns : 0;
   float sum = 0.0F;
 #pragma unroll 4

@@ -59,6 +59,14 @@ struct LaunchShape {
   std::size_t shared_bytes = 0;
 };
 
+// On the current device, for more than 48 KiB.
+template <class... Parameters>
+void allow_shared_bytes(void (*kernel)(Parameters...), std::size_t bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             static_cast<int>(bytes)),
+        "reserving shared memory");
+}
+
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Queue& queue,
             const Arguments&... arguments) {

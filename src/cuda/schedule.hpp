@@ -3,13 +3,16 @@
 // blocks may claim items from an atomic counter without costing determinism.
 #pragma once
 
+#include "core/blocks.hpp"
 #include "core/integers.hpp"
 #include "core/portability.hpp"
 #include "cuda/tile.hpp"
+#include "numerics/quantized_layout.hpp"
 
 namespace moefuse::cuda {
 
 constexpr int kPairSize = 2;
+static_assert(kTileLines == kBlockSize && kSlabColumns == kBlockSize, "a slab is a block's size");
 
 // A stack of tiles that share columns, as pairs and a leftover (or sums of them over experts).
 struct TileStack {
@@ -28,9 +31,17 @@ struct TileStack {
 };
 
 // Sums over all earlier experts.
-struct ExpertStart {
-  int row;
+struct ExpertStart : RowTotals {
   TileStack tiles;
+
+  MOEFUSE_HOST_DEVICE static ExpertStart after(int count) {
+    return {RowTotals::of_group(count), TileStack::covering(count)};
+  }
+
+  MOEFUSE_HOST_DEVICE ExpertStart operator+(const ExpertStart& other) const {
+    return {RowTotals::operator+(other),
+            {tiles.pairs + other.tiles.pairs, tiles.singles + other.tiles.singles}};
+  }
 };
 
 // What the counts come to, in device memory. It serves every GEMM of a call.
@@ -39,7 +50,7 @@ struct Plan {
   int* longest_first;   // [experts], by falling count
   int experts;
 
-  [[nodiscard]] MOEFUSE_HOST_DEVICE int first_row(int expert) const { return starts[expert].row; }
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int first_row(int expert) const { return starts[expert].rows; }
   [[nodiscard]] MOEFUSE_HOST_DEVICE int count(int expert) const {
     return first_row(expert + 1) - first_row(expert);
   }
@@ -100,7 +111,11 @@ struct TilePair {
 };
 
 // Output lines are the batch's rows: forward products and input gradients. An expert's last tile
-// has its padding on top, where a TMA load can clip it (see sm90/operands.cuh).
+// has its padding on top, where a TMA load can clip it (see sm90/operands.cuh), or else below its
+// rows, where Blocks have it.
+enum class Padding { kOnTop, kBelow };
+
+template <Padding kPadding>
 struct RowSchedule {
   Plan plan;
   int column_tiles;
@@ -116,9 +131,18 @@ struct RowSchedule {
     const PairPlace place = PairPlace::of(work - start.tiles.work_items(column_tiles),
                                           TileStack::covering(count), column_tiles);
     const auto tile = [&](int rank) -> Tile {
-      const int padding = larger(0, place.first_line(rank) + kTileLines - count);
-      const int origin = start.row + place.first_line(rank) - padding;
-      return {expert, origin, padding, kTileLines, place.first_box(rank), 0, depth, place.stacked};
+      const int first_line = place.first_line(rank);
+      const int padding = larger(0, first_line + kTileLines - count);
+      const int on_top = kPadding == Padding::kOnTop ? padding : 0;
+      return {expert,
+              start.rows + first_line - on_top,
+              on_top,
+              kTileLines - padding + on_top,
+              place.first_box(rank),
+              0,
+              depth,
+              place.stacked,
+              start.blocks + first_line / kTileLines};
     };
     return {{tile(0), tile(1)}};
   }
@@ -138,14 +162,15 @@ struct WeightSchedule {
     if (work / items >= plan.experts) return TilePair::none();
 
     const int expert = plan.longest_first[work / items];
-    const int first_row = plan.first_row(expert);
+    const ExpertStart start = plan.starts[expert];
     const int count = plan.count(expert);
     if (count == 0 && skips_empty_experts) return TilePair::none();  // so are all that follow
     const PairPlace place = PairPlace::of(work % items, stack, column_tiles);
     const auto tile = [&](int rank) -> Tile {
       const int origin = place.first_line(rank);
       const int line_end = smaller(kTileLines, lines - origin);
-      return {expert, origin, 0, line_end, place.first_box(rank), first_row, count, place.stacked};
+      return {expert, origin,        0,           line_end, place.first_box(rank), start.rows,
+              count,  place.stacked, start.blocks};
     };
     return {{tile(0), tile(1)}};
   }

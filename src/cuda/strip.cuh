@@ -15,10 +15,21 @@ namespace moefuse::cuda {
 
 constexpr int kStripVectors = kSlabColumns / kVectorElements;
 
-struct StripBuffer {
-  // The extra vector spreads a column, which is what stmatrix writes, over all banks.
-  Vector vectors[kStripLines][kStripVectors + 1];
+// 16 lines of 128 values. The extra vector of each line spreads a column, which is what stmatrix
+// writes, over all banks. The skew does the same for two lines each of four consecutive strips,
+// which is what BlockLines reads to transpose them.
+template <int kValueBytes>
+struct StripOf {
+  static constexpr int kLineVectors = kSlabColumns * kValueBytes / kVectorBytes;
+
+  Vector vectors[kStripLines][kLineVectors + 1];
+  Vector skew[2];
 };
+
+using StripBuffer = StripOf<2>;
+
+constexpr int kSlabStrips = kTileLines / kStripLines;
+using SlabBuffer = StripBuffer[kSlabStrips];
 
 // A buffer holds 128 columns rounded to the compute type, line l in row l.
 struct RoundedStrips {
@@ -31,6 +42,12 @@ struct Fp32Strips {
 
   // Fragments arrive as 32 bytes of four consecutive lines, which two rows apart fill all banks.
   static __device__ int row_of(int line) { return line % 8 * 2 + line / 8; }
+};
+
+// Or no finisher takes them. The warps that made a tile run its epilogue themselves, together, and
+// it has the buffers to use as it likes: see quantizing_epilogues.cuh.
+struct WholeTiles {
+  static constexpr int kBoxes = kSlabBoxes;
 };
 
 // Where a strip belongs in the output.
@@ -51,6 +68,12 @@ struct Strip {
 
   [[nodiscard]] __device__ float scale_of(int line, const RowScalars& scales) const {
     return has_line(line) ? load_scale(scales, origin + line) : 0.0F;
+  }
+
+  // Called by a whole warp.
+  __device__ void prefetch_scales(const RowScalars& scales) const {
+    const std::int64_t offset = (origin + lane_index()) * scales.stride * size_of(scales.dtype);
+    prefetch_to_l2_if(scales && has_line(lane_index()), static_cast<char*>(scales.data) + offset);
   }
 
  private:

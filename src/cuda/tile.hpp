@@ -5,6 +5,7 @@
 
 #include "core/integers.hpp"
 #include "core/portability.hpp"
+#include "core/views.hpp"
 #include "numerics/activations.hpp"
 
 namespace moefuse::cuda {
@@ -13,18 +14,20 @@ constexpr int kBoxSize = 64;
 constexpr int kTileLines = 128;
 constexpr int kTileBoxes = 4;
 constexpr int kSlabBoxes = 2;
+constexpr int kTileSlabs = kTileBoxes / kSlabBoxes;
 constexpr int kSlabColumns = kSlabBoxes * kBoxSize;
 constexpr int kStripLines = 16;
 
 struct alignas(16) Tile {
-  int expert;        // negative once the work has run out
-  int origin;        // line l is output row origin + l
-  int line_begin;    // lines outside [line_begin, line_end) are padding
-  int line_end;      //
-  int first_box;     // counted along the whole output; see ColumnBoxes
-  int depth_begin;   // the product sums over [depth_begin, depth_begin + depth)
-  int depth;         //
-  int shares_boxes;  // nonzero if the other tile of the pair has the same columns
+  int expert;             // negative once the work has run out
+  int origin;             // line l is output row origin + l
+  int line_begin;         // lines outside [line_begin, line_end) are padding
+  int line_end;           //
+  int first_box;          // counted along the whole output; see ColumnBoxes
+  int depth_begin;        // the product sums over [depth_begin, depth_begin + depth)
+  int depth;              //
+  bool shares_boxes : 1;  // with the other tile of the pair
+  int row_block : 31;     // where the tile's rows of the batch begin, if that is in Blocks
 
   [[nodiscard]] MOEFUSE_HOST_DEVICE bool exists() const { return expert >= 0; }
 
@@ -84,6 +87,30 @@ class ColumnBoxes {
   int run_;
   int boxes_per_run_;
   int count_;
+};
+
+// Where one slab of dh leaves its dz: in one block, or with a gate in two. Runs that divide a slab
+// stay as they are, and fill two adjacent blocks. Longer ones, and gate and up in separate parts,
+// give a block of gate and a block of up.
+class GradientBlocks {
+ public:
+  GradientBlocks(GateLayout layout, bool gated, int parts)
+      : in_pair_{gated && parts == 1 && kSlabColumns % layout.run == 0
+                     ? larger(layout.run, kVectorElements)
+                     : kSlabColumns},
+        blocks_{ceil_div(layout.run, kSlabColumns)} {}
+
+  // How vectors of gate and up alternate in the 256 columns of the two blocks.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE GateLayout layout_in_pair() const { return in_pair_; }
+
+  // `which` is 0 or 1.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int column_block(int slab, int which) const {
+    return blocks_.gate_column(slab) + which * blocks_.run;
+  }
+
+ private:
+  GateLayout in_pair_;
+  GateLayout blocks_;
 };
 
 }  // namespace moefuse::cuda

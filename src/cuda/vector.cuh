@@ -23,6 +23,12 @@ __device__ __forceinline__ bool in_all_lanes(bool condition) {
   return __all_sync(kAllLanes, static_cast<int>(condition)) != 0;
 }
 
+// __syncthreads() for the first kThreads of a block, while the others do something else.
+template <int kThreads>
+__device__ __forceinline__ void sync_first_threads() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
 template <class T>
 __device__ __forceinline__ std::uint32_t pack_pair(float low, float high) {
   std::uint32_t word;
@@ -42,6 +48,16 @@ __device__ __forceinline__ float2 unpack_pair(std::uint32_t word) {
     return {static_cast<float>(bit_cast<T>(static_cast<std::uint16_t>(word))),
             static_cast<float>(bit_cast<T>(static_cast<std::uint16_t>(word >> 16)))};
   }
+}
+
+// Four E4M3 values, x lowest.
+__device__ __forceinline__ std::uint32_t pack_fp8(float4 v) {
+  std::uint32_t word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(word)
+      : "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
+  return word;
 }
 
 // A Vector widened to FP32.
@@ -93,10 +109,36 @@ __device__ __forceinline__ void store_once(uint2* target, uint2 v) {
   asm volatile("st.global.cs.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(v.x), "r"(v.y) : "memory");
 }
 
-__device__ __forceinline__ void prefetch_to_l2_if(bool condition, const Vector* source) {
+__device__ __forceinline__ void prefetch_to_l2_if(bool condition, const void* source) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L2 [%1]; }" ::"r"(
                    static_cast<int>(condition)),
                "l"(source));
+}
+
+using SharedAddress = std::uint32_t;
+
+__device__ __forceinline__ SharedAddress address_of(const void* shared) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
+}
+
+// Starts to copy the first `bytes` of a vector to shared memory, and fills up with zeros.
+__device__ __forceinline__ void start_copy(Vector* shared, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(shared)),
+               "l"(source), "r"(bytes)
+               : "memory");
+}
+
+__device__ __forceinline__ void wait_for_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Loads four 8x8 fragments of 16-bit values. Lane l gives the address of row l % 8 of fragment
+// l / 8, and gets rows 2 (l % 4) and 2 (l % 4) + 1 of column l / 4 of each.
+__device__ __forceinline__ void load_transposed_fragments(const Vector* row, std::uint32_t* words) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address_of(row))
+               : "memory");
 }
 
 // Adds to four consecutive floats, with no reply to wait for.

@@ -1,8 +1,14 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 #include "core/arena.hpp"
+#include "core/blocks.hpp"
 #include "core/views.hpp"
 #include "numerics/activations.hpp"
+#include "numerics/fp8.hpp"
+#include "numerics/quantized_layout.hpp"
 
 namespace moefuse {
 
@@ -19,6 +25,32 @@ struct ActivationGradients {
   Matrix h;   // [rows, F], recomputed for the weight gradient of FC2
   RowScalars dprobs;
   float* dprobs_parts = nullptr;  // from Backend::take_row_sum_parts, wherever dprobs is present
+};
+
+// The same under the FP8 recipe, where the GEMMs that follow want blocks. Of h they want no matrix.
+struct QuantizedActivationGradients : ActivationGradients {
+  BlockCopies dz_blocks;
+  int dz_parts = 1;  // 2 if gate and up each begin a block, as their weights do
+  Blocks h_columnwise;
+};
+
+// A tensor and its quantized form. The tensor is a stack of matrices, none transposed. Or it is
+// `grouped`: one matrix, whose groups are the batch's experts, and whose spare rows count as zeros.
+struct Quantization {
+  ExpertMatrices tensor;
+  DType dtype = DType::kFloat32;  // kFloat8 is only laid out anew, and has no scales written
+  bool grouped = false;
+  QuantizedLayout layout{};
+  std::uint8_t* values = nullptr;
+  float* scales = nullptr;
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE float dequantized(const QuantizedGroup& group, int row,
+                                                      int column) const {
+    const int line = layout.columnwise ? column : row;
+    const int depth = layout.columnwise ? row : column;
+    return static_cast<float>(bit_cast<Float8>(values[layout.value_index(group, line, depth)])) *
+           scales[layout.scale_index(group, line, depth)];
+  }
 };
 
 // The steps that layers are made of, for one Batch on one device. Below, e is the expert of row r.
@@ -68,6 +100,34 @@ class Backend {
   virtual void dot_rows(const Matrix& dy, const Matrix& bias, const RowScalars& out) = 0;
 
   virtual void clear_spare_rows(const Matrix& matrix) = 0;
+
+  virtual void clear(void* data, std::size_t bytes) = 0;
+
+  // ---- FP8. Scales are as the batch's recipe says, and values are rounded to the compute type
+  // before they are quantized, so a fused step gives the bits of the separate ones. ----
+
+  virtual void quantize(const Matrix& x, const BlockCopies& copies) = 0;
+
+  // Leaves the padding of the scales alone.
+  virtual void quantize(const Quantization& job) = 0;
+
+  // The way back, to a tensor of FP32.
+  virtual void dequantize(const Quantization& job) = 0;
+
+  // These three are the steps above, on rowwise blocks and E4M3 weights that are not transposed.
+  // layers/fp8_mlp.cpp says for which gate layouts the two fused ones may be asked for blocks.
+  virtual void linear(const Blocks& x, const Weights& w, const Bias& bias, const Matrix& y) = 0;
+
+  virtual void linear_activation(const Blocks& x, const Weights& w, const Bias& bias,
+                                 const ScaledActivation& activation, const Matrix& z,
+                                 const Blocks& h_rowwise) = 0;
+
+  virtual void linear_activation_backward(const Blocks& dy, const Weights& w,
+                                          const ScaledActivation& activation, const Matrix& z,
+                                          const QuantizedActivationGradients& gradients) = 0;
+
+  // On columnwise blocks.
+  virtual void sum_outer_products(const Blocks& dy, const Blocks& x, const WeightGradient& dw) = 0;
 
  private:
   Batch batch_;

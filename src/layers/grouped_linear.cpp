@@ -2,21 +2,25 @@
 
 namespace moefuse {
 
-void linear_forward(Backend& backend, const Linear& layer, const Matrix& y) {
-  if (y) backend.linear(layer.x, layer.w, layer.bias, y);
+void LinearForward::run(Backend& backend, const Matrix& y) const {
+  if (y) backend.linear(layer_.x, layer_.w, layer_.bias, y);
 }
 
-void linear_backward(Backend& backend, const Linear& layer, const Matrix& dy,
-                     const LinearGradients& gradients) {
-  if (gradients.dx) backend.linear(dy, layer.w.transpose(), {}, gradients.dx);
-  for (int part = 0; part < layer.w.part_count(); ++part) {
-    if (!gradients.dw[part]) continue;
-    const int outputs = layer.w.parts[part].rows();
+void LinearBackward::run(Backend& backend, const Matrix& dy) const {
+  if (gradients_.dx) backend.linear(dy, layer_.w.transpose(), {}, gradients_.dx);
+  for (int part = 0; part < layer_.w.part_count(); ++part) {
+    if (!gradients_.dw[part]) continue;
+    const int outputs = layer_.w.parts[part].rows();
     backend.sum_outer_products(dy.column_slice(part * outputs, outputs, backend.batch().dtype),
-                               layer.x, gradients.dw[part]);
+                               layer_.x, gradients_.dw[part]);
   }
-  if (gradients.dbias) backend.sum_rows(dy, layer.bias.scale, gradients.dbias);
-  if (gradients.dbias_scale) backend.dot_rows(dy, layer.bias.values, gradients.dbias_scale);
+  bias_backward(backend, layer_.bias, dy, gradients_);
+}
+
+void bias_backward(Backend& backend, const Bias& bias, const Matrix& dy,
+                   const LinearGradients& gradients) {
+  if (gradients.dbias) backend.sum_rows(dy, bias.scale, gradients.dbias);
+  if (gradients.dbias_scale) backend.dot_rows(dy, bias.values, gradients.dbias_scale);
 }
 
 }  // namespace moefuse

@@ -1,6 +1,7 @@
 // y[r] = w[e] x[r] + bias.scale[r] * bias.values[e]
 #pragma once
 
+#include "core/blocks.hpp"
 #include "core/views.hpp"
 #include "layers/backend.hpp"
 
@@ -10,6 +11,7 @@ struct Linear {
   Matrix x;   // [rows, in]
   Weights w;  // [experts, out, in]
   Bias bias;
+  Blocks x_columnwise{};  // under a recipe, if present: made by forward, read by backward for x
 };
 
 // An absent gradient is not computed.
@@ -18,13 +20,35 @@ struct LinearGradients {
   WeightGradient dw[Weights::kMostParts];
   Matrix dbias;
   RowScalars dbias_scale;
+  Blocks dy_columnwise{};  // under a recipe, if present: the caller's to keep
 
   [[nodiscard]] bool has_dw() const { return dw[0] || dw[1]; }
 };
 
-void linear_forward(Backend& backend, const Linear& layer, const Matrix& y);
+class LinearForward {
+ public:
+  explicit LinearForward(const Linear& layer) : layer_(layer) {}
 
-void linear_backward(Backend& backend, const Linear& layer, const Matrix& dy,
-                     const LinearGradients& gradients);
+  void run(Backend& backend, const Matrix& y) const;
+
+ private:
+  const Linear& layer_;
+};
+
+class LinearBackward {
+ public:
+  LinearBackward(const Linear& layer, const LinearGradients& gradients)
+      : layer_(layer), gradients_(gradients) {}
+
+  void run(Backend& backend, const Matrix& dy) const;
+
+ private:
+  const Linear& layer_;
+  const LinearGradients& gradients_;
+};
+
+// The part of it that is no GEMM, and so the same under every recipe.
+void bias_backward(Backend& backend, const Bias& bias, const Matrix& dy,
+                   const LinearGradients& gradients);
 
 }  // namespace moefuse

@@ -2,44 +2,41 @@
 
 namespace moefuse {
 
-MlpForwardBuffers take_forward_buffers(Arena& arena, const Batch& batch, const Mlp& layer) {
-  return {arena.take_matrix(batch, layer.expert_size())};
+MlpForward::MlpForward(Arena& arena, const Batch& batch, const Mlp& layer)
+    : layer_(layer), h_(arena.take_matrix(batch, layer.expert_size())) {}
+
+void MlpForward::run(Backend& backend, const Matrix& z, const Matrix& y) const {
+  if (!y) return;
+  backend.linear_activation(layer_.fc1.x, layer_.fc1.w, layer_.fc1.bias, layer_.activation, z, h_);
+  backend.linear(h_, layer_.w2, layer_.b2, y);
 }
 
-MlpBackwardBuffers take_backward_buffers(Arena& arena, const Backend& backend, const Mlp& layer,
-                                         const MlpGradients& gradients) {
+MlpBackward::MlpBackward(Arena& arena, const Backend& backend, const Mlp& layer,
+                         const MlpGradients& gradients)
+    : layer_(layer), gradients_(gradients) {
   const auto given_or_taken = [&](const Matrix& given, int columns) {
     return given ? given : arena.take_matrix(backend.batch(), columns);
   };
-  MlpBackwardBuffers buffers;
-  if (gradients.need_dz()) buffers.dz = given_or_taken(gradients.dz, layer.fc1.w.rows());
-  if (gradients.need_h()) buffers.h = given_or_taken(gradients.h, layer.expert_size());
+  if (gradients.need_dz()) activation_.dz = given_or_taken(gradients.dz, layer.fc1.w.rows());
+  if (gradients.need_h()) activation_.h = given_or_taken(gradients.h, layer.expert_size());
   if (gradients.dprobs) {
-    buffers.dprobs = gradients.dprobs;
-    buffers.dprobs_parts = backend.take_row_sum_parts(arena, layer.expert_size());
+    activation_.dprobs = gradients.dprobs;
+    activation_.dprobs_parts = backend.take_row_sum_parts(arena, layer.expert_size());
   }
-  return buffers;
 }
 
-void mlp_forward(Backend& backend, const Mlp& layer, const MlpForwardBuffers& buffers,
-                 const Matrix& z, const Matrix& y) {
-  if (!y) return;
-  backend.linear_activation(layer.fc1.x, layer.fc1.w, layer.fc1.bias, layer.activation, z,
-                            buffers.h);
-  linear_forward(backend, {buffers.h, layer.w2, layer.b2}, y);
-}
-
-void mlp_backward(Backend& backend, const Mlp& layer, const MlpBackwardBuffers& buffers,
-                  const Matrix& z, const Matrix& dy, const MlpGradients& gradients) {
-  if (buffers.dz || buffers.dprobs) {
-    backend.linear_activation_backward(dy, layer.w2.transpose(), layer.activation, z, buffers);
-  } else if (buffers.h) {
-    backend.activate(layer.activation, z, buffers.h);
+void MlpBackward::run(Backend& backend, const Matrix& z, const Matrix& dy) const {
+  if (activation_.dz || activation_.dprobs) {
+    backend.linear_activation_backward(dy, layer_.w2.transpose(), layer_.activation, z,
+                                       activation_);
+  } else if (activation_.h) {
+    backend.activate(layer_.activation, z, activation_.h);
   }
-  if (gradients.dz) backend.clear_spare_rows(gradients.dz);
-  if (gradients.h) backend.clear_spare_rows(gradients.h);
-  linear_backward(backend, {buffers.h, layer.w2, layer.b2}, dy, gradients.fc2);
-  linear_backward(backend, layer.fc1, buffers.dz, gradients.fc1);
+  if (gradients_.dz) backend.clear_spare_rows(gradients_.dz);
+  if (gradients_.h) backend.clear_spare_rows(gradients_.h);
+  const Linear fc2{activation_.h, layer_.w2, layer_.b2};
+  LinearBackward(fc2, gradients_.fc2).run(backend, dy);
+  LinearBackward(layer_.fc1, gradients_.fc1).run(backend, activation_.dz);
 }
 
 }  // namespace moefuse

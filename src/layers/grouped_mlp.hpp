@@ -24,28 +24,40 @@ struct MlpGradients {
   LinearGradients fc2;  // never with dx: the gradient of h does not leave the kernel that makes it
   Matrix dz;            // these two, if present, are the caller's to keep, and replace temporaries
   Matrix h;
+  Blocks h_columnwise;  // under a recipe, this and fc1.dy_columnwise take their place
 
-  [[nodiscard]] bool need_dz() const { return dz || fc1.dx || fc1.has_dw() || fc1.dbias; }
-  [[nodiscard]] bool need_h() const { return h || fc2.has_dw(); }
+  [[nodiscard]] bool need_dz() const {
+    return dz || fc1.dy_columnwise || fc1.dx || fc1.has_dw() || fc1.dbias;
+  }
+  [[nodiscard]] bool need_h() const { return h || h_columnwise || fc2.has_dw(); }
   [[nodiscard]] bool need_z() const { return need_dz() || dprobs || need_h(); }
 };
 
-// Each pass's temporaries, laid out in the workspace.
-struct MlpForwardBuffers {
-  Matrix h;
+// A pass takes its temporaries from the workspace when it is made.
+
+class MlpForward {
+ public:
+  MlpForward(Arena& arena, const Batch& batch, const Mlp& layer);
+
+  // z may be absent, when no backward pass will follow.
+  void run(Backend& backend, const Matrix& z, const Matrix& y) const;
+
+ private:
+  const Mlp& layer_;
+  Matrix h_;
 };
-using MlpBackwardBuffers = ActivationGradients;
 
-MlpForwardBuffers take_forward_buffers(Arena& arena, const Batch& batch, const Mlp& layer);
+class MlpBackward {
+ public:
+  MlpBackward(Arena& arena, const Backend& backend, const Mlp& layer,
+              const MlpGradients& gradients);
 
-MlpBackwardBuffers take_backward_buffers(Arena& arena, const Backend& backend, const Mlp& layer,
-                                         const MlpGradients& gradients);
+  void run(Backend& backend, const Matrix& z, const Matrix& dy) const;
 
-// z may be absent, when no backward pass will follow.
-void mlp_forward(Backend& backend, const Mlp& layer, const MlpForwardBuffers& buffers,
-                 const Matrix& z, const Matrix& y);
-
-void mlp_backward(Backend& backend, const Mlp& layer, const MlpBackwardBuffers& buffers,
-                  const Matrix& z, const Matrix& dy, const MlpGradients& gradients);
+ private:
+  const Mlp& layer_;
+  const MlpGradients& gradients_;
+  ActivationGradients activation_;
+};
 
 }  // namespace moefuse

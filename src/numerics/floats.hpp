@@ -18,6 +18,13 @@ MOEFUSE_HOST_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
+// Compilers turn `?:` into a branch when one side does floating-point arithmetic.
+MOEFUSE_HOST_DEVICE constexpr std::uint32_t select_bits(bool first, std::uint32_t a,
+                                                        std::uint32_t b) {
+  const std::uint32_t mask = 0U - static_cast<std::uint32_t>(first);
+  return (a & mask) | (b & ~mask);
+}
+
 struct BFloat16 {
   std::uint16_t bits;
 
@@ -54,9 +61,9 @@ struct Float16 {
     const std::uint32_t subnormal =
         bit_cast<std::uint32_t>(bit_cast<float>(magnitude) + 0.5F) - bit_cast<std::uint32_t>(0.5F);
     const std::uint32_t normal = (magnitude - kRebias + 0xfffU + ((magnitude >> 13) & 1U)) >> 13;
-    std::uint32_t narrow = select(magnitude < kSmallestNormal, subnormal, normal);
-    narrow = select(narrow > kInfinity, kInfinity, narrow);
-    narrow = select(magnitude > 0x7f800000U, 0x7fffU, narrow);
+    std::uint32_t narrow = select_bits(magnitude < kSmallestNormal, subnormal, normal);
+    narrow = select_bits(narrow > kInfinity, kInfinity, narrow);
+    narrow = select_bits(magnitude > 0x7f800000U, 0x7fffU, narrow);
     bits = static_cast<std::uint16_t>(((wide >> 16) & 0x8000U) | narrow);
 #endif
   }
@@ -71,9 +78,9 @@ struct Float16 {
     const auto subnormal =
         bit_cast<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-24F);
     const std::uint32_t normal =
-        (magnitude << 13) + select(magnitude >= kInfinity, 2 * kRebias, kRebias);
+        (magnitude << 13) + select_bits(magnitude >= kInfinity, 2 * kRebias, kRebias);
     return bit_cast<float>(((bits & 0x8000U) << 16) |
-                           select(magnitude < 0x400U, subnormal, normal));
+                           select_bits(magnitude < 0x400U, subnormal, normal));
 #endif
   }
 
@@ -81,12 +88,6 @@ struct Float16 {
   static constexpr std::uint32_t kRebias = (127U - 15U) << 23;
   static constexpr std::uint32_t kSmallestNormal = (127U - 14U) << 23;  // as FP32 bits
   static constexpr std::uint32_t kInfinity = 0x7c00U;
-
-  // Compilers turn `?:` into a branch when one side does floating-point arithmetic.
-  static constexpr std::uint32_t select(bool first, std::uint32_t a, std::uint32_t b) {
-    const std::uint32_t mask = 0U - static_cast<std::uint32_t>(first);
-    return (a & mask) | (b & ~mask);
-  }
 };
 
 // Calls `visit` with a value of the type, which is float32 or one of the two above.

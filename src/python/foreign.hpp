@@ -45,7 +45,7 @@ constexpr std::uint32_t kMajorVersion = 1;
 constexpr const char* kCapsuleName = "dlpack_exchange_api";
 
 enum DeviceKind : std::int32_t { kCpu = 1, kCuda = 2, kPinned = 3 };
-enum NumberKind : std::uint8_t { kInt = 0, kFloat = 2, kBFloat = 4 };
+enum NumberKind : std::uint8_t { kInt = 0, kUInt = 1, kFloat = 2, kBFloat = 4, kE4M3 = 10 };
 
 struct Tensor {
   char* data;

@@ -46,6 +46,8 @@ moefuse_dtype dtype_of(const dlpack::Tensor& tensor) {
   if (is(dlpack::kFloat, 64)) return MOEFUSE_FLOAT64;
   if (is(dlpack::kInt, 32)) return MOEFUSE_INT32;
   if (is(dlpack::kInt, 64)) return MOEFUSE_INT64;
+  if (is(dlpack::kE4M3, 8)) return MOEFUSE_FLOAT8_E4M3;
+  if (is(dlpack::kUInt, 8)) return MOEFUSE_UINT8;
   refuse("expected a moefuse_dtype");
 }
 

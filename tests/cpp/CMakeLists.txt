@@ -8,7 +8,8 @@ FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest G
 FetchContent_MakeAvailable(GTest)
 
 add_executable(moefuse_tests
-  interface_test.cpp kernel_choice_test.cpp schedule_test.cpp tile_test.cpp weight_locator_test.cpp)
+  blocks_test.cpp interface_test.cpp kernel_choice_test.cpp schedule_test.cpp tile_test.cpp
+  weight_locator_test.cpp)
 target_include_directories(moefuse_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(moefuse_tests PRIVATE ${MOEFUSE_WARNINGS})
 target_link_libraries(moefuse_tests PRIVATE moefuse::moefuse GTest::gmock_main)

@@ -15,12 +15,7 @@ namespace {
 class HostPlan {
  public:
   explicit HostPlan(const std::vector<int>& counts) : starts_(1), order_(counts.size()) {
-    for (const int count : counts) {
-      const ExpertStart last = starts_.back();
-      const TileStack stack = TileStack::covering(count);
-      starts_.push_back(
-          {last.row + count, {last.tiles.pairs + stack.pairs, last.tiles.singles + stack.singles}});
-    }
+    for (const int count : counts) starts_.push_back(starts_.back() + ExpertStart::after(count));
     std::iota(order_.begin(), order_.end(), 0);
     std::sort(order_.begin(), order_.end(), [&](int a, int b) { return counts[a] > counts[b]; });
   }
@@ -42,7 +37,7 @@ std::vector<Tile> live_tiles(const Schedule& schedule) {
     const auto& [first, second] = pair.tiles;
     EXPECT_EQ(first.expert, second.expert);
     EXPECT_EQ(first.depth, second.depth);
-    EXPECT_EQ(first.shares_boxes != 0, first.first_box == second.first_box);
+    EXPECT_EQ(first.shares_boxes, first.first_box == second.first_box);
     for (const Tile& tile : pair.tiles) {
       if (tile.first_box < schedule.column_tiles * kTileBoxes) tiles.push_back(tile);
     }
@@ -74,11 +69,27 @@ TEST_P(Schedules, RowTilesCoverEachRowOnceAndStayWithinTheirExpert) {
   HostPlan storage(counts);
   const Plan plan = storage.view();
   Coverage coverage(plan.live_rows(), column_tiles);
-  for (const Tile& tile : live_tiles(RowSchedule{plan, column_tiles, kBoxSize})) {
+  for (const Tile& tile : live_tiles(RowSchedule<Padding::kOnTop>{plan, column_tiles, kBoxSize})) {
     coverage.add(tile);
     EXPECT_LT(tile.line_begin, tile.line_end);
     EXPECT_GE(tile.origin + tile.line_begin, plan.first_row(tile.expert));
     EXPECT_LE(tile.origin + kTileLines, plan.first_row(tile.expert + 1));
+  }
+  coverage.expect_everything_once();
+}
+
+TEST_P(Schedules, RowTilesOverBlocksAreOneRowBlockEach) {
+  const auto& [counts, column_tiles] = GetParam();
+  HostPlan storage(counts);
+  const Plan plan = storage.view();
+  Coverage coverage(plan.live_rows(), column_tiles);
+  for (const Tile& tile : live_tiles(RowSchedule<Padding::kBelow>{plan, column_tiles, kBoxSize})) {
+    coverage.add(tile);
+    const ExpertStart& start = plan.starts[tile.expert];
+    EXPECT_EQ(tile.line_begin, 0);
+    EXPECT_EQ(tile.origin, start.rows + (tile.row_block - start.blocks) * kBlockSize);
+    EXPECT_LE(tile.origin + tile.line_end, plan.first_row(tile.expert + 1));
+    EXPECT_LT(tile.row_block, most_row_blocks(plan.live_rows(), plan.experts));
   }
   coverage.expect_everything_once();
 }
@@ -121,7 +132,7 @@ INSTANTIATE_TEST_SUITE_P(
 
 TEST(RowSchedule, TheLastOfTheMostRowsIsReached) {
   HostPlan storage({kMaxRows - 1, 1});
-  const RowSchedule schedule{storage.view(), 4, kBoxSize};
+  const RowSchedule<Padding::kOnTop> schedule{storage.view(), 4, kBoxSize};
   const int items = schedule.plan.starts[2].tiles.work_items(schedule.column_tiles);
   const Tile last = schedule.pair(items - 1).tiles[1];
   EXPECT_EQ(last.origin + last.line_begin, kMaxRows - 1);

@@ -8,8 +8,8 @@ from dataclasses import asdict, replace
 import torch
 
 import moefuse
-from moefuse.bench import contenders, fusion, measure, peers, workload
-from moefuse.bench.workload import DISTRIBUTIONS, FUSION_ROWS, SHAPES, Shape
+from moefuse.bench import contenders, fusion, measure, peers, quantizers, workload
+from moefuse.bench.workload import DISTRIBUTIONS, FUSION_ROWS, RECIPES, SHAPES, Shape
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--counts", nargs="+", choices=DISTRIBUTIONS, default=["even", "ragged"])
     parser.add_argument("--dtype", choices=_DTYPES, default="bfloat16")
+    parser.add_argument("--recipe", choices=RECIPES, help="moefuse's; its peers take none")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda, if there is one")
     parser.add_argument(
         "--rows",
@@ -45,10 +46,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time moefuse.ops fused beside unfused, with packed and discrete weights",
     )
     against.add_argument(
+        "--quantizers", action="store_true", help="time moefuse.quantize beside a copy"
+    )
+    against.add_argument(
         "--peers",
         nargs="*",
         choices=contenders.PEERS,
-        help="default: loop on the CPU, the rest on a GPU",
+        help="default: loop on the CPU, the rest on a GPU; no-recipe only with --recipe",
     )
     parser.add_argument("--trials", type=_positive, default=7)
     parser.add_argument(
@@ -70,6 +74,8 @@ class Benchmark:
             )
         on_gpu = self.device.type == "cuda"
         self.fusion: bool = arguments.fusion
+        self.quantizers: bool = arguments.quantizers
+        self.recipe: str | None = arguments.recipe
         self.shapes: list[Shape] = []
         for text in arguments.shapes or ["qwen3.5-ep32" if on_gpu else "small"]:
             shape = workload.parse_shape(text)
@@ -83,7 +89,7 @@ class Benchmark:
         self.steps: int = arguments.steps or (gpu_steps if on_gpu else 3)
 
         available = contenders.available_peers(self.device, self.dtype)
-        default = contenders.default_peers(self.device, self.dtype)
+        default = contenders.default_peers(self.device, self.dtype, self.recipe is not None)
         self.peers: list[str] = default if arguments.peers is None else arguments.peers
         if not set(self.peers) <= set(available):
             raise ValueError(
@@ -91,7 +97,9 @@ class Benchmark:
                 f"got {self.peers}"
             )
 
-    def measure(self, shape: Shape, distribution: str) -> peers.Result | fusion.Result:
+    def measure(
+        self, shape: Shape, distribution: str
+    ) -> peers.Result | fusion.Result | quantizers.Result:
         def progress(doing: str) -> None:
             print(
                 f"{shape.name} x {shape.mean_rows}, {distribution}: {doing}",
@@ -99,10 +107,14 @@ class Benchmark:
                 flush=True,
             )
 
-        progress("checking against FP64")
         work = workload.make_workload(shape, distribution, self.device, self.dtype)
+        work = replace(work, recipe=RECIPES[self.recipe] if self.recipe else None)
+        if self.quantizers:
+            return quantizers.compare(work, self.trials, self.steps, progress)
+        progress("checking against FP64")
         if self.fusion:
-            return fusion.compare(work, self.trials, self.steps, progress)
+            with moefuse.autocast(work.recipe):
+                return fusion.compare(work, self.trials, self.steps, progress)
         return peers.compare(work, self.peers, self.trials, self.steps, progress)
 
     def setting(self) -> dict[str, object]:
@@ -112,6 +124,7 @@ class Benchmark:
             "device": self.report.name,
             "kernels": self.report.kernels,
             "dtype": str(self.dtype).removeprefix("torch."),
+            **({"recipe": self.recipe} if self.recipe else {}),
             **({"threads": torch.get_num_threads()} if self.device.type == "cpu" else {}),
             "trials": self.trials,
             "steps": self.steps,

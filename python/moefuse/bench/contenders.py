@@ -1,7 +1,7 @@
 """moefuse and its peers, each as a training step on one workload."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -42,10 +42,17 @@ def _grouped_mm_mlp(x: Tensor, w1: Tensor, w2: Tensor, probs: Tensor, ends: Tens
 def fused(work: Workload) -> Contender:
     counts = torch.tensor(work.counts, device=work.x.device)
     return _through_autograd(
-        lambda: moefuse.grouped_mlp(work.x, work.w1, work.w2, counts, work.probs),
+        lambda: moefuse.grouped_mlp(
+            work.x, work.w1, work.w2, counts, work.probs, recipe=work.recipe
+        ),
         work.inputs,
         work.dy,
     )
+
+
+def without_recipe(work: Workload) -> Contender:
+    """moefuse in the compute type, as the other peers always are."""
+    return fused(replace(work, recipe=None))
 
 
 def eager(work: Workload, mlp: Callable[..., Tensor] = _grouped_mm_mlp) -> Contender:
@@ -89,17 +96,18 @@ PEERS: dict[str, Callable[[Workload], Contender]] = {
     "eager": eager,
     "floor": floor,
     "loop": loop,
+    "no-recipe": without_recipe,
 }
 
 
-def default_peers(device: torch.device, dtype: torch.dtype) -> list[str]:
+def default_peers(device: torch.device, dtype: torch.dtype, has_recipe: bool) -> list[str]:
     """Without the loop on a GPU: it idles the card, and so speeds up whoever is timed next."""
-    available = available_peers(device, dtype)
-    return available if device.type == "cpu" else [peer for peer in available if peer != "loop"]
+    left_out = {"loop": device.type != "cpu", "no-recipe": not has_recipe}
+    return [peer for peer in available_peers(device, dtype) if not left_out.get(peer)]
 
 
 def available_peers(device: torch.device, dtype: torch.dtype) -> list[str]:
     if device.type == "cpu":
-        return ["loop"]
+        return ["loop", "no-recipe"]
     # torch._grouped_mm has a kernel for BF16 alone.
-    return list(PEERS) if dtype == torch.bfloat16 else ["floor", "loop"]
+    return list(PEERS) if dtype == torch.bfloat16 else ["floor", "loop", "no-recipe"]

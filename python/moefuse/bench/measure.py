@@ -13,6 +13,8 @@ from moefuse.bench.contenders import Contender, scaled_swiglu
 from moefuse.bench.workload import Workload
 
 _ERROR_LIMITS = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
+# Rounding to E4M3 costs each operand 2.7%, and a gradient has passed through six of them.
+_FP8_ERROR_LIMIT = 0.09
 
 Key = TypeVar("Key")
 Progress = Callable[[str], None]
@@ -23,7 +25,8 @@ class WrongResultError(Exception):
 
 
 def checked_error(work: Workload, contender: Contender, label: str) -> float:
-    error, limit = _worst_error(work, contender), _ERROR_LIMITS[work.x.dtype]
+    error = _worst_error(work, contender)
+    limit = _ERROR_LIMITS[work.x.dtype] if work.recipe is None else _FP8_ERROR_LIMIT
     if not error <= limit:
         raise WrongResultError(
             f"{work.shape}, {work.distribution}, {label}: error {error:.2g} is above {limit}"

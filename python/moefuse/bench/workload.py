@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from moefuse.recipes import FP8Block
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -43,6 +45,7 @@ SHAPES = {
 }
 FUSION_ROWS = {"qwen3.5-ep32": (2560, 4096, 8192)}
 DISTRIBUTIONS = ("even", "ragged", "skewed")
+RECIPES = {"fp8": FP8Block(), "fp8-fp32-scales": FP8Block(power_of_two=False)}
 
 
 def parse_shape(text: str) -> Shape:
@@ -93,6 +96,7 @@ class Workload:
     w2: torch.Tensor
     probs: torch.Tensor
     dy: torch.Tensor
+    recipe: FP8Block | None = None
 
     @property
     def inputs(self) -> tuple[torch.Tensor, ...]:

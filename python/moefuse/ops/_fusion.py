@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moefuse import _autograd, _inputs
+from moefuse import _autograd, _inputs, recipes
 from moefuse._layouts import Weights
 from moefuse.ops import _options
 from moefuse.ops._activations import ScaledActivation
@@ -143,19 +143,25 @@ def run_fused(
     (key1, fc1, begin, _), (_, activation, _, _), (key2, fc2, _, end) = window
     split_sizes, probs, _, *scales = extra_inputs[begin:end]
     fc1._check_input(input)
-    dtype, w1, manager1, b1 = fc1._operands(weights[0], input, autocast_dtype)
-    _, w2, manager2, b2 = fc2._operands(weights[1], input, autocast_dtype)
+    given1, given2 = keywords.get(key1, {}), keywords.get(key2, {})
+    dtype, w1, manager1, b1 = fc1._operands(
+        weights[0], given1.get("quantized_weight"), input, autocast_dtype
+    )
+    _, w2, manager2, b2 = fc2._operands(
+        weights[1], given2.get("quantized_weight"), input, autocast_dtype
+    )
     counts, probs = fc1._counts(split_sizes, input), _inputs.per_row("scales", probs, input)
     bias_scale = fc2._bias_scale(scales[0], input) if scales else None
     if bias_scale is probs and probs is not None and torch.compiler.is_dynamo_compiling():
         bias_scale = probs.view_as(probs)  # an autograd function is traced on distinct tensors only
 
-    output = keywords[key2].get("output") if key2 in keywords else None
-    grad_input = keywords[key1].get("grad_input") if key1 in keywords else None
+    output, grad_input = given2.get("output"), given1.get("grad_input")
     x, options = _options.make(
         input, fc1._rows(input, dtype), fc2.out_features, manager1, manager2, output, grad_input
     )
-    keep_z = _autograd.needs_z(x, probs, b1, w1[0], w2[0])
-    tensors, settings = (x, counts, probs, b1, b2, bias_scale), activation.activation._settings()
-    y, _ = _options.run(_autograd.mlp, options, keep_z, *tensors, w1, [], w2, *settings)
+    keep_x = _autograd.any_trained(w1[-1])
+    keep_z = keep_x or _autograd.any_trained(x, probs, b1, w2[-1])
+    settings = recipes.number(recipes.resolve()), *activation.activation._settings()
+    inputs = keep_x, keep_z, x, counts, probs, b1, b2, bias_scale, w1, [], w2, *settings
+    y, *_ = _options.run(_autograd.mlp, options, *inputs)
     return _inputs.unflatten(y, input)

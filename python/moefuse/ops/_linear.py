@@ -7,12 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moefuse import _autograd, _inputs
+from moefuse import _autograd, _inputs, _weights, quantized, recipes
 from moefuse._autograd import BY_AUTOGRAD, WeightManager
 from moefuse._inputs import Counts
+from moefuse._quantizers import SQUARE
 from moefuse.ops import _managers, _options
 from moefuse.ops._delayed import PendingGradient
 from moefuse.ops._parameters import Device, GroupedParameters
+from moefuse.quantized import QuantizedTensor
+from moefuse.recipes import FP8Block
 
 Operands = tuple[torch.dtype, list[Tensor], WeightManager, Tensor | None]
 """An op's share of a call, fused or not: compute type, weight leaves, their manager, and bias."""
@@ -75,18 +78,50 @@ class GroupedLinear(GroupedParameters):
         *,
         output: Tensor | None = None,
         grad_input: Tensor | None = None,
+        quantized_weight: QuantizedTensor | None = None,
     ) -> Tensor:
-        """`output` and `grad_input` are buffers of the caller's for those two results."""
+        """`output` and `grad_input` are buffers of the caller's for those two results.
+        `quantized_weight` is read in place of the weights, which still get the gradient."""
         self._check_input(input)
         autocast_dtype = _inputs.autocast_dtype(_inputs.device_kind(input))
-        dtype, weights, manager, bias = self._operands(self._weights(), input, autocast_dtype)
+        dtype, weights, manager, bias = self._operands(
+            self._weights(), quantized_weight, input, autocast_dtype
+        )
         x, counts = self._rows(input, dtype), self._counts(split_sizes, input)
         scales = self._bias_scale(scales, input)
         x, options = _options.make(
             input, x, self.out_features, manager, BY_AUTOGRAD, output, grad_input
         )
-        y: Tensor = _options.run(_autograd.linear, options, x, counts, bias, scales, weights)
-        return _inputs.unflatten(y, input)
+        keep_x, recipe = _autograd.any_trained(weights[-1]), recipes.number(recipes.resolve())
+        inputs = keep_x, x, counts, bias, scales, weights, recipe
+        return _inputs.unflatten(_options.run(_autograd.linear, options, *inputs)[0], input)
+
+    def quantize_weight(self, recipe: FP8Block | None = None) -> QuantizedTensor:
+        """The weights as they are now, to pass as `quantized_weight` until they change.
+
+        The recipe defaults to that of `moefuse.autocast`, or else to FP8Block(). Under
+        torch.autocast they are cast first, as a call would.
+        """
+        recipe, weights = recipes.resolve(recipe) or FP8Block(), self._weights()
+        self._refuse_distributed(weights)
+        dtype = _inputs.autocast_dtype(_inputs.device_kind(weights[0]))
+        stack = [_inputs.cast(weight.detach(), dtype) for weight in weights]
+        shape = self.num_groups, self.out_features, self.in_features
+        return quantized.quantize_stack(stack, shape, SQUARE, power_of_two=recipe.power_of_two)
+
+    @staticmethod
+    def _refuse_distributed(weights: list[Tensor]) -> None:
+        if getattr(weights[0], "is_distributed_weight", False):
+            raise ValueError(
+                "quantized_weight: expected none with distributed weights, which are shards"
+            )
+
+    def _quantized(self, weight: QuantizedTensor, input: Tensor) -> list[Tensor]:
+        arrays = _weights.quantized("quantized_weight", "[E, out, in]", weight, input)
+        shape = [self.num_groups, self.out_features, self.in_features]
+        if list(weight.shape) != shape:
+            raise ValueError(f"quantized_weight: expected shape {shape}, got {list(weight.shape)}")
+        return arrays
 
     def _check_input(self, input: Tensor) -> None:
         _inputs.check_x("input", input)
@@ -119,7 +154,11 @@ class GroupedLinear(GroupedParameters):
         return _inputs.per_row("scales", scales, input)
 
     def _operands(
-        self, weights: list[Tensor], input: Tensor, autocast_dtype: torch.dtype | None
+        self,
+        weights: list[Tensor],
+        quantized_weight: QuantizedTensor | None,
+        input: Tensor,
+        autocast_dtype: torch.dtype | None,
     ) -> Operands:
         first, biases = weights[0], self._biases()
         if (first.is_meta or (biases and biases[0].is_meta)) and not input.is_meta:
@@ -141,19 +180,25 @@ class GroupedLinear(GroupedParameters):
                 biases[0] if self.single_grouped_bias else torch.stack(biases), dtype
             )
 
+        read = []
+        if quantized_weight is not None:
+            self._refuse_distributed(weights)
+            read = self._quantized(quantized_weight, input)
+
         needs_gradient = first.requires_grad and torch.is_grad_enabled()
         manager: _managers.Local | _managers.Distributed
         if getattr(first, "is_distributed_weight", False):
             manager = _managers.Distributed(self, weights)
         elif not (needs_gradient and (self.accumulate_into_main_grad or self.delay_wgrad_compute)):
-            return dtype, _inputs.cast_all(weights, dtype), BY_AUTOGRAD, bias
+            leaves = [*read, *weights] if read else _inputs.cast_all(weights, dtype)
+            return dtype, leaves, BY_AUTOGRAD, bias
         elif torch.compiler.is_dynamo_compiling():
             manager, weights = _managers.Compiled(self, weights), [*weights, self._ticket]
         else:
             manager = _managers.Local(self, weights)
         if needs_gradient:
             manager.check()
-        return dtype, weights, manager, bias
+        return dtype, [*read, *weights], manager, bias
 
     # ---- Delayed weight gradients ----
 

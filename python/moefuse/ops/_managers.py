@@ -109,6 +109,9 @@ class Compiled(Local):
     def for_backward(self, kept: Weights, dtype: torch.dtype) -> Weights:
         return kept[:-1]
 
+    def for_sink(self, leaves: Weights) -> Weights:
+        return leaves[-1:]
+
     def open_sink(self, kept: Weights) -> Sink:
         def sink(*operands: Tensor) -> Gradients:
             return [

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from moefuse import _bridge, _passes
+from moefuse import _bridge, _passes, recipes
 from moefuse.devices import describe_device
 from moefuse.ops._activations import ScaledActivation
 from moefuse.ops._fusion import Step
 from moefuse.ops._linear import GroupedLinear
+from moefuse.recipes import FP8Block
 
 
 @dataclass(frozen=True)
@@ -22,9 +23,12 @@ class Stage:
     kernels: str | None
     """As in DeviceReport. None if moefuse would refuse the call, or the module is not its own."""
     reason: str
+    recipe: FP8Block | None = None
 
     def __str__(self) -> str:
         state = "fused" if self.fused else "not fused"
+        if self.recipe is not None:
+            state += f", {self.recipe}"
         return f"{', '.join(self.keys)}: {state}, kernels {self.kernels or 'none'}: {self.reason}"
 
 
@@ -46,6 +50,7 @@ def make_report(
     device: torch.device,
     dtype: torch.dtype,
     autocast_dtype: torch.dtype | None,
+    recipe: FP8Block | None,
 ) -> FusionReport:
     """`dtype` is the input's."""
     machine = describe_device(device)
@@ -59,16 +64,23 @@ def make_report(
         if isinstance(ops[0], GroupedLinear):
             dtype = ops[0]._weights()[0].dtype
         dtype = autocast_dtype or dtype
-        refusal = machine.reason if machine.kernels is None else _refusal(ops, device, dtype)
+        its_recipe = recipe if isinstance(ops[0], GroupedLinear) else None
+        refusal = (
+            machine.reason
+            if machine.kernels is None
+            else _refusal(ops, device, dtype, recipes.number(its_recipe))
+        )
         if refusal is not None:
-            stages.append(Stage(keys, False, None, refusal))
+            stages.append(Stage(keys, False, None, refusal, its_recipe))
         else:
             reason = why_not_fused or machine.reason
-            stages.append(Stage(keys, why_not_fused is None, machine.kernels, reason))
+            stages.append(Stage(keys, why_not_fused is None, machine.kernels, reason, its_recipe))
     return FusionReport(tuple(stages))
 
 
-def _refusal(ops: Sequence[Any], device: torch.device, dtype: torch.dtype) -> str | None:
+def _refusal(
+    ops: Sequence[Any], device: torch.device, dtype: torch.dtype, recipe: int
+) -> str | None:
     """Puts a stage to the library's own check, on an empty batch."""
 
     def tensor(*shape: int) -> bytes:
@@ -87,11 +99,11 @@ def _refusal(ops: Sequence[Any], device: torch.device, dtype: torch.dtype) -> st
         x = tensor(0, first.in_features)
         counts = torch.zeros(first.num_groups, dtype=torch.int64, device="cpu")
         if len(ops) == 1:
-            _passes.linear_layer(x, counts, None, None, weights(first))
+            _passes.linear_layer(x, counts, None, None, weights(first), recipe)
         else:
             settings = ops[1].activation._settings()
             _passes.mlp_layer(
-                x, counts, *[None] * 4, weights(first), [], weights(ops[2]), *settings
+                x, counts, *[None] * 4, weights(first), [], weights(ops[2]), recipe, *settings
             )
     except (TypeError, ValueError) as error:
         return str(error)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moefuse import _inputs
+from moefuse import _inputs, recipes
 from moefuse.ops._fusion import Chain, Keywords, run_fused
 from moefuse.ops._linear import GroupedLinear
 from moefuse.ops._report import FusionReport, make_report
@@ -41,7 +41,7 @@ class Sequential(nn.Sequential):
     def forward(
         self, input: Tensor, *extra_inputs: Any, op_kwargs: OpKeywords | None = None
     ) -> Tensor:
-        """`op_kwargs` maps an op, or its index, to keywords for it: `output` and `grad_input`."""
+        """`op_kwargs` maps an op, or its index, to keywords for its forward()."""
         if not isinstance(input, Tensor):
             raise TypeError(f"input: expected a tensor, got {type(input).__name__}")
         keywords = self._keywords(op_kwargs) if op_kwargs else {}
@@ -67,7 +67,7 @@ class Sequential(nn.Sequential):
         """What a call would fuse, on which kernels, and why not the rest. Nothing runs.
 
         Give it the arguments of a call to have those judged too. `device` defaults to that of the
-        input or else of the parameters. Autocast counts if it is on.
+        input or else of the parameters. Either autocast counts if it is on.
         """
         like = next(self.parameters(), torch.empty(0)) if input is None else input
         device = torch.device(like.device if device is None else device)
@@ -77,7 +77,7 @@ class Sequential(nn.Sequential):
         steps = chain.plan(
             extra_inputs, self._keywords(op_kwargs or {}), autocast_dtype is not None
         )
-        return make_report(steps, device, like.dtype, autocast_dtype)
+        return make_report(steps, device, like.dtype, autocast_dtype, recipes.resolve())
 
     def _keywords(self, op_kwargs: OpKeywords) -> Keywords:
         by_key = {}
@@ -98,7 +98,9 @@ class Sequential(nn.Sequential):
                     f"or its index, got {target!r}"
                 )
             for keyword in keywords:
-                if keyword not in ("output", "grad_input"):
-                    raise ValueError(f"op_kwargs: expected output or grad_input, got {keyword!r}")
+                if keyword not in ("output", "grad_input", "quantized_weight"):
+                    raise ValueError(
+                        f"op_kwargs: expected output, grad_input or quantized_weight, got {keyword!r}"
+                    )
             by_key.update(dict.fromkeys(keys, keywords))
         return by_key

@@ -27,15 +27,20 @@ constexpr int kBlockWarps = kMultiplierWarps + kGroupWarps;
 // A writer's or reader's place in a ring of slots: how many it has been through.
 template <int kSlots>
 class Cursor {
-  static_assert((kSlots & (kSlots - 1)) == 0, "slot and parity must survive the count's overflow");
-
  public:
   [[nodiscard]] __device__ std::uint32_t slot() const { return count_ % kSlots; }
-  [[nodiscard]] __device__ std::uint32_t previous_slot() const { return (count_ - 1) % kSlots; }
+  [[nodiscard]] __device__ std::uint32_t previous_slot() const {
+    return (count_ + kSlots - 1) % kSlots;
+  }
   [[nodiscard]] __device__ std::uint32_t full_parity() const { return count_ / kSlots % 2; }
   // One phase behind, so that a writer's first lap does not wait.
   [[nodiscard]] __device__ std::uint32_t empty_parity() const { return full_parity() ^ 1U; }
-  __device__ void advance() { ++count_; }
+
+  __device__ void advance() {
+    ++count_;
+    // With a power of two, slot and parity survive the count's overflow.
+    if constexpr ((kSlots & (kSlots - 1)) != 0) count_ = count_ == 2 * kSlots ? 0 : count_;
+  }
 
  private:
   std::uint32_t count_ = 0;
@@ -69,16 +74,22 @@ class TileQueue {
     at.advance();
   }
 
+  // Stays valid until it is popped, and so need not be kept in registers.
+  [[nodiscard]] __device__ const Tile& front(const Position& at) const {
+    full_[at.slot()].wait(at.full_parity());
+    return tiles_[at.slot()];
+  }
+
   // For a warp of which one thread runs.
   __device__ Tile pop_alone(Position& at) {
-    const Tile tile = read(at);
+    const Tile tile = front(at);
     empty_[at.slot()].arrive_in(kWriterRank);
     at.advance();
     return tile;
   }
 
   __device__ Tile pop_as_warp(Position& at) {
-    const Tile tile = read(at);
+    const Tile tile = front(at);
     __syncwarp();
     if (lane_index() == 0) empty_[at.slot()].arrive_in(kWriterRank);
     at.advance();
@@ -91,41 +102,29 @@ class TileQueue {
     int4 high;
   };
 
-  [[nodiscard]] __device__ Tile read(const Position& at) const {
-    full_[at.slot()].wait(at.full_parity());
-    return tiles_[at.slot()];
-  }
-
   Tile tiles_[kSlots];
   Barrier full_[kSlots];
   Barrier empty_[kSlots];
 };
 
-// The operands of one step of 64 in depth.
-struct Stage {
-  Box a[kMultiplierGroups];
-  Box b[kTileBoxes];
-};
-
-constexpr int kStages = 4;
-
 // Guards the stages. A loader may write into both blocks, so a stage is empty only once the
 // multipliers of both have left it.
+template <int kStages>
 class OperandRing {
  public:
   using Position = Cursor<kStages>;
 
-  __device__ void init() {
+  __device__ void init(int arrivals_of_loader) {
     for (int stage = 0; stage < kStages; ++stage) {
-      full_[stage].init(1);
+      full_[stage].init(arrivals_of_loader);
       empty_[stage].init(kPairSize * kMultiplierWarps);
     }
   }
 
   // Returns the barrier on which a whole stage's bytes must then land, from either block's loader.
-  __device__ Barrier& start_filling(const Position& at) {
+  __device__ Barrier& start_filling(const Position& at, int bytes) {
     empty_[at.slot()].wait(at.empty_parity());
-    full_[at.slot()].arrive_expecting(sizeof(Stage));
+    full_[at.slot()].arrive_expecting(bytes);
     return full_[at.slot()];
   }
 
@@ -156,21 +155,43 @@ struct StripChannel {
   }
 };
 
+// Has the two multiplier warpgroups start their MMAs in turn, on hardware barriers. The first group
+// begins, once the second has called pass().
+struct Turns {
+  int group;
+
+  __device__ void wait() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(kFirstBarrier + group), "n"(kThreads) : "memory");
+  }
+  __device__ void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(kFirstBarrier + 1 - group), "n"(kThreads) : "memory");
+  }
+
+ private:
+  static constexpr int kFirstBarrier = 2;  // after that of sync_first_threads()
+  static constexpr int kThreads = kMultiplierWarps * kWarpSize;
+};
+
+template <class Mainloop>
 struct SharedStorage {
-  Stage stages[kStages];
-  StripBuffer strips[kMultiplierWarps];  // room for one of a tile's slabs
+  using Ring = OperandRing<Mainloop::kStages>;
+
+  typename Mainloop::Stage stages[Mainloop::kStages];
+  SlabBuffer slabs[Mainloop::kSlabBuffers];
   TileQueue tiles;
-  OperandRing ring;
-  StripChannel channels[kMultiplierWarps];
+  Ring ring;
+  StripChannel channels[Mainloop::kSlabBuffers][kMultiplierWarps];
+  typename Mainloop::Place places[kTileBoxes];  // the loader's own, which has few registers
 
   __device__ void init() {
+    static_assert(sizeof(SharedStorage) <= std::size_t{227} * 1024, "Hopper's limit for one block");
     tiles.init();
-    ring.init();
-    for (StripChannel& channel : channels) channel.init();
+    ring.init(Mainloop::kLoaderArrivals);
+    for (auto& of_buffer : channels) {
+      for (StripChannel& channel : of_buffer) channel.init();
+    }
     Barrier::fence_inits();
   }
 };
-
-static_assert(sizeof(SharedStorage) <= std::size_t{227} * 1024, "Hopper's limit for one block");
 
 }  // namespace moefuse::cuda::sm90

@@ -6,7 +6,14 @@
 //   3 finishers    run the epilogue meanwhile, so that the tensor cores never wait for it
 //
 // A block waits only for the other block of its cluster, so any number of free SMs will do.
+//
+// What depends on the operands' type is a mainloop: the shape of a stage, how the loader fills it
+// (fetch), what the multipliers do with it (multiply), and how shared memory and registers are
+// shared out.
 #pragma once
+
+#include <cstdint>
+#include <type_traits>
 
 #include "core/integers.hpp"
 #include "core/views.hpp"
@@ -21,15 +28,15 @@
 namespace moefuse::cuda::sm90 {
 
 // epilogue(A B^T + bias), for every tile of the schedule.
-template <class T, class OperandA, class OperandB, class Schedule, class Epilogue>
+template <class T, class Loop, class Schedule, class Epilogue>
 struct Gemm {
   using Element = T;
-  using A = OperandA;
-  using B = OperandB;
+  using Mainloop = Loop;
   using Strips = typename Epilogue::Strips;
+  using Shared = SharedStorage<Mainloop>;
+  static constexpr bool kFinishesWholeTiles = std::is_same_v<Strips, WholeTiles>;
 
-  A a;
-  B b;
+  Mainloop mainloop;
   Schedule schedule;
   ColumnBoxes boxes;
   Bias bias;
@@ -39,15 +46,15 @@ struct Gemm {
 };
 
 constexpr int kBlockThreads = kBlockWarps * kWarpSize;
-constexpr int kMultiplierRegisters = 192;
-constexpr int kOtherRegisters = 120;
-static_assert(kMultiplierGroups * kMultiplierRegisters + kOtherRegisters <= 3 * 168,
-              "setmaxnreg waits forever for more than the block was launched with");
+// For one thread of each warpgroup. setmaxnreg waits forever for more than the launch gave.
+constexpr int kLaunchRegisters = 3 * 168;
 
 template <class Gemm>
 class Loader {
+  using Mainloop = typename Gemm::Mainloop;
+
  public:
-  __device__ Loader(const Gemm& gemm, SharedStorage& shared)
+  __device__ Loader(const Gemm& gemm, typename Gemm::Shared& shared)
       : gemm_(gemm), shared_(shared), rank_(cluster_rank()) {}
 
   __device__ __forceinline__ void run() {
@@ -55,7 +62,7 @@ class Loader {
     TileQueue::Position next;
     for (Tile tile; (tile = shared_.tiles.pop_alone(next)).exists();) {
 #pragma unroll 1
-      for (int part = 0; part < gemm_.b.depth_parts(); ++part) load(tile, part);
+      for (int part = 0; part < gemm_.mainloop.b.depth_parts(); ++part) load(tile, part);
     }
   }
 
@@ -63,7 +70,7 @@ class Loader {
   // The stages in flight cover either claiming a tile or starting on it, but not both at once. So
   // the next tile is claimed this many steps before the end, which is still late enough for
   // balance.
-  static constexpr int kClaimAhead = 2 * kStages;
+  static constexpr int kClaimAhead = 2 * Mainloop::kStages;
 
   __device__ __forceinline__ void claim() {
     if (rank_ != TileQueue::kWriterRank) return;
@@ -71,43 +78,29 @@ class Loader {
   }
 
   __device__ __forceinline__ void load(const Tile& tile, int part) {
-    decltype(gemm_.b.place(tile, 0, 0)) places[kTileBoxes];
+    auto& places = shared_.places;
 #pragma unroll
     for (int box = 0; box < kTileBoxes; ++box) {
-      places[box] = gemm_.b.place(tile, gemm_.boxes.first_column(tile.first_box + box), part);
+      places[box] =
+          gemm_.mainloop.b.place(tile, gemm_.boxes.first_column(tile.first_box + box), part);
     }
-    const bool is_last_part = part == gemm_.b.depth_parts() - 1;
-    const int steps = ceil_div(tile.depth, kBoxSize);
+    const bool is_last_part = part == gemm_.mainloop.b.depth_parts() - 1;
+    const int steps = ceil_div(tile.depth, Mainloop::kStepDepth);
     const int claim_step = is_last_part ? larger(0, steps - kClaimAhead) : -1;
 #pragma unroll 1
     for (int step = 0;; ++step) {
       if (step == claim_step) claim();
       if (step == steps) return;
-      const int depth = step * kBoxSize;
-      Stage& stage = shared_.stages[position_.slot()];
-      Barrier& full = shared_.ring.start_filling(position_);
-#pragma unroll
-      for (int box = 0; box < kMultiplierGroups; ++box) {
-        const auto at = gemm_.a.locate(tile, box * kBoxSize, part * tile.depth + depth);
-        load_box(&stage.a[box], gemm_.a.map, at, full);
-      }
-#pragma unroll
-      for (int box = 0; box < kTileBoxes; ++box) {
-        const auto at = gemm_.b.locate(tile, places[box], depth);
-        if (tile.shares_boxes == 0) {
-          load_box(&stage.b[box], gemm_.b.map, at, full);
-        } else if (box % kPairSize == rank_) {
-          load_box_for_pair(&stage.b[box], gemm_.b.map, at, full);
-        }
-      }
+      Barrier& full = shared_.ring.start_filling(position_, Mainloop::kStageBytes);
+      gemm_.mainloop.fetch(shared_.stages[position_.slot()], full, tile, places, part, step, rank_);
       position_.advance();
     }
   }
 
   const Gemm& gemm_;
-  SharedStorage& shared_;
+  typename Gemm::Shared& shared_;
   int rank_;
-  OperandRing::Position position_;
+  Cursor<Mainloop::kStages> position_;
   TileQueue::Position claimed_;
 };
 
@@ -117,7 +110,7 @@ class Finisher {
   using Strips = typename Gemm::Strips;
 
  public:
-  __device__ Finisher(const Gemm& gemm, SharedStorage& shared, int index)
+  __device__ Finisher(const Gemm& gemm, typename Gemm::Shared& shared, int index)
       : gemm_(gemm), shared_(shared), index_(index) {}
 
   __device__ __forceinline__ void run() {
@@ -126,18 +119,43 @@ class Finisher {
                static_cast<int>(blockIdx.x) * kFinisherWarps + index_,
                static_cast<int>(gridDim.x) * kFinisherWarps);
 
-    TileQueue::Position next;
-    for (Tile tile; (tile = shared_.tiles.pop_as_warp(next)).exists();) {
-#pragma unroll 1
-      for (int slab = 0; slab < kTileBoxes / Strips::kBoxes; ++slab) {
-        for_each_strip(tile, slab,
-                       [&](int, const Strip& strip) { gemm_.epilogue.prefetch(strip); });
-        for_each_strip(tile, slab, [&](int warp, const Strip& strip) { finish(warp, strip); });
-      }
+    if constexpr (Gemm::kFinishesWholeTiles) {
+      prefetch_tiles();
+    } else {
+      finish_tiles();
     }
   }
 
  private:
+  __device__ __forceinline__ void finish_tiles() {
+    TileQueue::Position next;
+    for (Tile tile; (tile = shared_.tiles.pop_as_warp(next)).exists();) {
+#pragma unroll 1
+      for (int slab = 0; slab < kTileBoxes / Strips::kBoxes; ++slab) {
+        prefetch(tile, slab);
+        for_each_strip(tile, slab, [&](int warp, const Strip& strip) {
+          finish(slab % Gemm::Mainloop::kSlabBuffers, warp, strip);
+        });
+      }
+    }
+  }
+
+  // All that is left to do if the multipliers run the epilogue. A tile is close to its end when the
+  // next one is claimed, so what is fetched then is still in L2 when it is needed.
+  __device__ __forceinline__ void prefetch_tiles() {
+    TileQueue::Position next;
+    for (Tile tile = shared_.tiles.pop_as_warp(next); tile.exists();) {
+      const Tile following = shared_.tiles.pop_as_warp(next);
+#pragma unroll 1
+      for (int slab = 0; slab < kTileSlabs; ++slab) prefetch(tile, slab);
+      tile = following;
+    }
+  }
+
+  __device__ __forceinline__ void prefetch(const Tile& tile, int slab) const {
+    for_each_strip(tile, slab, [&](int, const Strip& strip) { gemm_.epilogue.prefetch(strip); });
+  }
+
   template <class Visitor>
   __device__ __forceinline__ void for_each_strip(const Tile& tile, int slab, Visitor visit) const {
 #pragma unroll 1
@@ -148,25 +166,28 @@ class Finisher {
     }
   }
 
-  __device__ __forceinline__ void finish(int warp, const Strip& strip) {
-    StripChannel& channel = shared_.channels[warp];
-    channel.full.wait(parities_ >> warp & 1U);
-    gemm_.epilogue.finish(strip, shared_.strips[warp]);
+  __device__ __forceinline__ void finish(int buffer, int warp, const Strip& strip) {
+    StripChannel& channel = shared_.channels[buffer][warp];
+    const int bit = buffer * kMultiplierWarps + warp;
+    channel.full.wait(parities_ >> bit & 1U);
+    gemm_.epilogue.finish(strip, shared_.slabs[buffer][warp]);
     channel.empty.arrive();
-    parities_ ^= 1U << warp;
+    parities_ ^= 1U << bit;
   }
 
   const Gemm& gemm_;
-  SharedStorage& shared_;
+  typename Gemm::Shared& shared_;
   int index_;
-  std::uint32_t parities_ = 0;  // bit w: the phase of channel w that is awaited next
+  std::uint32_t parities_ = 0;  // a bit for each channel: the phase that is awaited next
 };
 
 template <class Gemm>
 __global__ void __cluster_dims__(kPairSize) __launch_bounds__(kBlockThreads, 1)
     gemm_kernel(const __grid_constant__ Gemm gemm) {
-  extern __shared__ SharedStorage dynamic_shared[];
-  SharedStorage& shared = dynamic_shared[0];
+  constexpr int kMultiplierRegisters = Gemm::Mainloop::kMultiplierRegisters;
+  constexpr int kOtherRegisters = kLaunchRegisters - kMultiplierGroups * kMultiplierRegisters;
+  extern __shared__ Box dynamic_shared[];
+  auto& shared = *reinterpret_cast<typename Gemm::Shared*>(dynamic_shared);
   // The shuffle shows the compiler that the index is the same in all lanes.
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarpSize, 0);
 

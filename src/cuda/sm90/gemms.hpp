@@ -2,6 +2,7 @@
 // device memory that is zero when the kernel starts.
 #pragma once
 
+#include "core/blocks.hpp"
 #include "core/views.hpp"
 #include "cuda/call.hpp"
 #include "layers/backend.hpp"
@@ -21,6 +22,22 @@ void linear_activation_backward(const Call& call, int* next_work, const Matrix& 
                                 const Matrix& z, const ActivationGradients& gradients);
 
 void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, const Matrix& x,
+                        const WeightGradient& dw);
+
+// The same four in FP8.
+
+void linear(const Call& call, int* next_work, const Blocks& x, const Weights& w, const Bias& bias,
+            const Matrix& y);
+
+void linear_activation(const Call& call, int* next_work, const Blocks& x, const Weights& w,
+                       const Bias& bias, const ScaledActivation& activation, const Matrix& z,
+                       const Blocks& h_rowwise);
+
+void linear_activation_backward(const Call& call, int* next_work, const Blocks& dy,
+                                const Weights& w, const ScaledActivation& activation,
+                                const Matrix& z, const QuantizedActivationGradients& gradients);
+
+void sum_outer_products(const Call& call, int* next_work, const Blocks& dy, const Blocks& x,
                         const WeightGradient& dw);
 
 }  // namespace moefuse::cuda::sm90

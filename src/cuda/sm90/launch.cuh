@@ -4,11 +4,15 @@
 #include <map>
 #include <mutex>
 
+#include "core/blocks.hpp"
 #include "core/views.hpp"
 #include "cuda/call.hpp"
 #include "cuda/runtime.hpp"
 #include "cuda/schedule.hpp"
+#include "cuda/sm90/fp8_operands.cuh"
 #include "cuda/sm90/gemm_kernel.cuh"
+#include "cuda/sm90/mainloop_16_bit.cuh"
+#include "cuda/sm90/mainloop_fp8.cuh"
 #include "cuda/sm90/operands.cuh"
 
 namespace moefuse::cuda::sm90 {
@@ -22,11 +26,9 @@ int resident_pairs(int device) {
   const std::scoped_lock lock(mutex);
   if (const auto known = by_device.find(device); known != by_device.end()) return known->second;
 
-  check(cudaFuncSetAttribute(gemm_kernel<Gemm>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             sizeof(SharedStorage)),
-        "reserving shared memory");
-  const cudaLaunchConfig_t config{kPairSize, kBlockThreads, sizeof(SharedStorage),
-                                  nullptr,   nullptr,       0};
+  constexpr std::size_t kSharedBytes = sizeof(typename Gemm::Shared);
+  allow_shared_bytes(gemm_kernel<Gemm>, kSharedBytes);
+  const cudaLaunchConfig_t config{kPairSize, kBlockThreads, kSharedBytes, nullptr, nullptr, 0};
   int pairs = 0;
   check(cudaOccupancyMaxActiveClusters(&pairs, gemm_kernel<Gemm>, &config), "sizing the grid");
   return by_device[device] = pairs;
@@ -35,7 +37,7 @@ int resident_pairs(int device) {
 template <class Gemm>
 void launch_gemm(const Queue& queue, const Gemm& gemm) {
   const dim3 blocks(kPairSize * resident_pairs<Gemm>(queue.device));
-  launch(gemm_kernel<Gemm>, {blocks, kBlockThreads, sizeof(SharedStorage)}, queue, gemm);
+  launch(gemm_kernel<Gemm>, {blocks, kBlockThreads, sizeof(typename Gemm::Shared)}, queue, gemm);
 }
 
 // epilogue(w[e] x[r] + bias) for every row.
@@ -43,17 +45,48 @@ template <class T, class Epilogue>
 void multiply_rows(const Call& call, int* next_work, const Matrix& x, const Weights& w,
                    const ColumnBoxes& boxes, const Bias& bias, const Epilogue& epilogue,
                    const Matrix& with_spare_rows) {
-  const RowSchedule schedule{call.plan, boxes.tiles(), w.parts[0].columns()};
+  using Schedule = RowSchedule<Padding::kOnTop>;
+  const Schedule schedule{call.plan, boxes.tiles(), w.parts[0].columns()};
   const auto launch_with = [&](auto weights) {
-    launch_gemm(call.queue, Gemm<T, RowsAsLines, decltype(weights), RowSchedule, Epilogue>{
-                                RowsAsLines(x), weights, schedule, boxes, bias, epilogue,
-                                with_spare_rows, next_work});
+    using Mainloop = Mainloop16Bit<T, RowsAsLines, decltype(weights)>;
+    launch_gemm(call.queue, Gemm<T, Mainloop, Schedule, Epilogue>{{RowsAsLines(x), weights},
+                                                                  schedule,
+                                                                  boxes,
+                                                                  bias,
+                                                                  epilogue,
+                                                                  with_spare_rows,
+                                                                  next_work});
   };
   if (w.parts[0].transposed) {
     launch_with(ExpertWeights<Contiguous::kOutput>(w));
   } else {
     launch_with(ExpertWeights<Contiguous::kDepth>(w));
   }
+}
+
+// The same in FP8.
+template <class T, class Epilogue>
+void multiply_rows(const Call& call, int* next_work, const Blocks& x, const Weights& w,
+                   const ColumnBoxes& boxes, const Bias& bias, const Epilogue& epilogue,
+                   const Matrix& with_spare_rows) {
+  using Mainloop = MainloopFp8<RowwiseBlocks, ScaledWeights>;
+  using Schedule = RowSchedule<Padding::kBelow>;
+  const Schedule schedule{call.plan, boxes.tiles(), w.parts[0].columns()};
+  launch_gemm(
+      call.queue,
+      Gemm<T, Mainloop, Schedule, Epilogue>{
+          {{x}, ScaledWeights(w)}, schedule, boxes, bias, epilogue, with_spare_rows, next_work});
+}
+
+// epilogue(the sum over an expert's rows of left[r] right[r]^T), which is shaped as dw is stored.
+template <class T, class Mainloop, class Epilogue>
+void multiply_columns(const Call& call, int* next_work, const Mainloop& left_and_right,
+                      const WeightGradient& dw, const Epilogue& epilogue) {
+  const ColumnBoxes boxes(dw.matrices.stored.columns);
+  const WeightSchedule schedule{call.plan, boxes.tiles(), dw.matrices.stored.rows, dw.accumulate};
+  launch_gemm(call.queue,
+              Gemm<T, Mainloop, WeightSchedule, Epilogue>{left_and_right, schedule, boxes, Bias{},
+                                                          epilogue, Matrix{}, next_work});
 }
 
 }  // namespace moefuse::cuda::sm90

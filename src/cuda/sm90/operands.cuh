@@ -14,12 +14,24 @@
 
 #include "core/integers.hpp"
 #include "core/views.hpp"
+#include "cuda/sm90/ptx.cuh"
 #include "cuda/sm90/tensor_map.hpp"
 #include "cuda/sm90/weight_locator.hpp"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/tile.hpp"
 
 namespace moefuse::cuda::sm90 {
+
+// If the pair shares its columns, each block loads every other box, for both.
+template <class Coordinates>
+__device__ __forceinline__ void load_right_box(Box* box, const CUtensorMap& map, Coordinates at,
+                                               Barrier& full, bool is_shared, bool is_own) {
+  if (!is_shared) {
+    load_box(box, map, at, full);
+  } else if (is_own) {
+    load_box_for_pair(box, map, at, full);
+  }
+}
 
 // The batch's rows are the tile's lines.
 struct RowsAsLines {
@@ -35,6 +47,7 @@ struct RowsAsLines {
 
 // The batch's rows are summed over. Both operands put a short step's zeros in the same place.
 struct RowsAsDepth {
+  using Place = int;
   static constexpr Contiguous kContiguous = Contiguous::kOutput;
   CUtensorMap map;
 
@@ -61,6 +74,7 @@ struct RowsAsDepthOfLines : RowsAsDepth {
 // first ends within a step, TMA's zeros cancel what the left operand holds beyond it.
 template <Contiguous kLayout>
 struct ExpertWeights {
+  using Place = WeightPlace;
   static constexpr Contiguous kContiguous = kLayout;
   CUtensorMap map{};
   WeightLocator locator;

@@ -18,14 +18,12 @@ void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, cons
   // (dy^T x)^T = x^T dy: a transposed gradient is the same product with its operands swapped.
   const Matrix& left = dw.matrices.transposed ? x : dy;
   const Matrix& right = dw.matrices.transposed ? dy : x;
-  const ColumnBoxes boxes(right.columns);
-  const WeightSchedule schedule{call.plan, boxes.tiles(), left.columns, dw.accumulate};
   const auto launch_with = [&](auto epilogue) {
     visit_element(call.dtype, [&](auto element) {
-      using Product = Gemm<decltype(element), RowsAsDepthOfLines, RowsAsDepth, WeightSchedule,
-                           decltype(epilogue)>;
-      launch_gemm(call.queue, Product{RowsAsDepthOfLines(left), RowsAsDepth(right), schedule, boxes,
-                                      Bias{}, epilogue, Matrix{}, next_work});
+      using T = decltype(element);
+      const Mainloop16Bit<T, RowsAsDepthOfLines, RowsAsDepth> operands{RowsAsDepthOfLines(left),
+                                                                       RowsAsDepth(right)};
+      multiply_columns<T>(call, next_work, operands, dw, epilogue);
     });
   };
   if (dw.accumulate || dw.dtype != call.dtype) {

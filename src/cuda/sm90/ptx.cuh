@@ -7,13 +7,9 @@
 
 #include <cstdint>
 
+#include "cuda/vector.cuh"
+
 namespace moefuse::cuda::sm90 {
-
-using SharedAddress = std::uint32_t;
-
-__device__ __forceinline__ SharedAddress address_of(const void* shared) {
-  return static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
-}
 
 // The same object in the shared memory of the cluster's block `rank`.
 __device__ __forceinline__ SharedAddress address_in(int rank, const void* shared) {
@@ -71,6 +67,12 @@ class Barrier {
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address_of(this)),
                  "r"(bytes)
+                 : "memory");
+  }
+
+  // Arrives once this thread's earlier copy_word() calls have landed.
+  __device__ void arrive_after_words() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address_of(this))
                  : "memory");
   }
 
@@ -179,6 +181,32 @@ __device__ __forceinline__ void load_box_for_pair(void* target, const CUtensorMa
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(address_of(&barrier)),
       "h"(kBothBlocks)
       : "memory");
+}
+
+// Copies of whole arrays, counted on the barrier like a box. Both ends are 16-byte aligned.
+template <class Array>
+__device__ __forceinline__ void load_array(void* target, const Array& source, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(address_of(target)),
+      "l"(&source), "n"(sizeof(Array)), "r"(address_of(&barrier))
+      : "memory");
+}
+
+template <class Array>
+__device__ __forceinline__ void load_array_for_pair(void* target, const Array& source,
+                                                    Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(address_of(target)),
+      "l"(&source), "n"(sizeof(Array)), "r"(address_of(&barrier)), "h"(kBothBlocks)
+      : "memory");
+}
+
+// An asynchronous copy of less than TMA can move.
+__device__ __forceinline__ void copy_word(float* target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address_of(target)), "l"(source)
+               : "memory");
 }
 
 // Stores four 8x8 fragments. Lane l gives the address of row l % 8 of fragment l / 8.

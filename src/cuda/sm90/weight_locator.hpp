@@ -23,6 +23,7 @@ struct WeightPlace {
   int output;  // within the matrix
   int vector;  // the matrix begins this many vectors
   int region;  // and regions past the base
+  bool is_second_part;
 };
 
 class WeightLocator {
@@ -50,11 +51,12 @@ class WeightLocator {
     const std::uintptr_t first = first_.address_of(expert);
     const std::uintptr_t second = second_.address_of(expert);
     const bool below = output >= second_part_output_;
+    const bool is_second = below || depth_part != 0;
     const std::uint64_t distance =
-        (below || depth_part != 0 ? second : first) - reinterpret_cast<std::uintptr_t>(base_);
+        (is_second ? second : first) - reinterpret_cast<std::uintptr_t>(base_);
     return {below ? output - second_part_output_ : output,
             static_cast<int>(distance % kRegionBytes / kVectorBytes),
-            static_cast<int>(distance / kRegionBytes)};
+            static_cast<int>(distance / kRegionBytes), is_second};
   }
 
  private:

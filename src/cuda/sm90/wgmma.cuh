@@ -10,7 +10,8 @@
 
 namespace moefuse::cuda::sm90 {
 
-// 64 rows of 64 16-bit elements under the 128-byte swizzle, whose pattern repeats every 8 rows.
+// 64 rows of 64 16-bit elements, or of 128 in FP8, under the 128-byte swizzle, whose pattern
+// repeats every 8 rows.
 struct alignas(1024) Box {
   std::uint16_t elements[kBoxSize][kBoxSize];
 };
@@ -18,21 +19,26 @@ struct alignas(1024) Box {
 // Which index of an operand runs along a box's rows. WGMMA reads either, so nothing is transposed.
 enum class Contiguous { kDepth, kOutput };
 
-constexpr int kMmaDepth = 16;
+// One MMA takes a slice of the depth of a box: 16 elements of 16 bits, or 32 of FP8.
+constexpr int kBoxSlices = 4;
 
 // A warpgroup's 64 lines of a tile. Warp w has lines 16w to 16w + 15. Within them, values[4g + i]
 // of lane l is line l / 4 + 8 (i / 2), column 8g + 2 (l % 4) + i % 2.
-struct Accumulators {
+template <int kBoxes>
+struct BoxSums {
   static constexpr int kPerBox = 32;
-  float values[kTileBoxes * kPerBox];
+  float values[kBoxes * kPerBox];
 };
 
-// Describes depths [16 slice, 16 slice + 16) of consecutive boxes, starting at `first`.
+using Accumulators = BoxSums<kTileBoxes>;
+
+// Describes one slice of consecutive boxes, starting at `first`.
 template <Contiguous kContiguous>
 __device__ __forceinline__ std::uint64_t describe(const Box& first, int slice) {
   constexpr std::uint32_t kRowBytes = sizeof(Box::elements[0]);
   constexpr std::uint32_t kSliceBytes =
-      kMmaDepth * (kContiguous == Contiguous::kDepth ? sizeof(std::uint16_t) : kRowBytes);
+      kBoxSize / kBoxSlices *
+      (kContiguous == Contiguous::kDepth ? sizeof(std::uint16_t) : kRowBytes);
   // Fields count 16 bytes. The step between boxes is read only when the output index is contiguous.
   constexpr std::uint32_t kBoxStep = sizeof(Box) / 16 << 16;
   constexpr std::uint64_t kEightRowStep = std::uint64_t{8 * kRowBytes / 16} << 32;
@@ -59,14 +65,20 @@ __device__ __forceinline__ std::uint64_t describe(const Box& first, int slice) {
 #define MOEFUSE_OPERANDS_16(i) \
   MOEFUSE_OPERANDS_4(i), MOEFUSE_OPERANDS_4((i) + 4), MOEFUSE_OPERANDS_4((i) + 8), \
   MOEFUSE_OPERANDS_4((i) + 12)
+#define MOEFUSE_OPERANDS_64(i) \
+  MOEFUSE_OPERANDS_16(i), MOEFUSE_OPERANDS_16((i) + 16), \
+  MOEFUSE_OPERANDS_16((i) + 32), MOEFUSE_OPERANDS_16((i) + 48)
+#define MOEFUSE_WGMMA_FP8(accumulate) \
+  asm volatile( \
+      "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3" \
+      " {" MOEFUSE_REGISTERS_0 "," MOEFUSE_REGISTERS_1 "}, %64, %65, " #accumulate ", 1, 1;" \
+      : MOEFUSE_OPERANDS_64(0) : "l"(a), "l"(b))
 #define MOEFUSE_WGMMA_OF(type, columns, registers) \
   asm volatile( \
       "{ .reg .pred accumulate; setp.ne.b32 accumulate, %130, 0;" \
       " wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type \
       " {" registers "}, %128, %129, accumulate, 1, 1, %131, %132; }" \
-      : MOEFUSE_OPERANDS_16(0), MOEFUSE_OPERANDS_16(16), MOEFUSE_OPERANDS_16(32), \
-        MOEFUSE_OPERANDS_16(48), MOEFUSE_OPERANDS_16(64), MOEFUSE_OPERANDS_16(80), \
-        MOEFUSE_OPERANDS_16(96), MOEFUSE_OPERANDS_16(112) \
+      : MOEFUSE_OPERANDS_64(0), MOEFUSE_OPERANDS_64(64) \
       : "l"(a), "l"(b), "r"(static_cast<int>(accumulate)), "n"(kTransposeA), "n"(kTransposeB))
 #define MOEFUSE_WGMMA(columns, registers) \
   if constexpr (kBoxes * kBoxSize == (columns)) { \
@@ -94,8 +106,27 @@ __device__ __forceinline__ void start_mma(Accumulators& sums, const Box& a_box, 
                                          "," MOEFUSE_REGISTERS_3)
 }
 
+// Starts the whole product of a box of E4M3 with a slab of them. Both have their depth contiguous,
+// the only way in which WGMMA reads FP8.
+__device__ __forceinline__ void start_fp8_mmas(BoxSums<kSlabBoxes>& product, const Box& a_box,
+                                               const Box& b_boxes) {
+  float* d = product.values;
+#pragma unroll
+  for (int slice = 0; slice < kBoxSlices; ++slice) {
+    const std::uint64_t a = describe<Contiguous::kDepth>(a_box, slice);
+    const std::uint64_t b = describe<Contiguous::kDepth>(b_boxes, slice);
+    if (slice == 0) {
+      MOEFUSE_WGMMA_FP8(0);
+    } else {
+      MOEFUSE_WGMMA_FP8(1);
+    }
+  }
+}
+
 #undef MOEFUSE_WGMMA
 #undef MOEFUSE_WGMMA_OF
+#undef MOEFUSE_WGMMA_FP8
+#undef MOEFUSE_OPERANDS_64
 #undef MOEFUSE_OPERANDS_16
 #undef MOEFUSE_OPERANDS_4
 #undef MOEFUSE_REGISTERS_3
@@ -118,7 +149,8 @@ __device__ __forceinline__ void wait_for_mma_groups() {
 
 // The compiler takes an MMA for finished when it is issued. This keeps reads of its results below
 // the wait.
-__device__ __forceinline__ void pin(Accumulators& sums) {
+template <int kBoxes>
+__device__ __forceinline__ void pin(BoxSums<kBoxes>& sums) {
 #pragma unroll
   for (float& value : sums.values) asm volatile("" : "+f"(value)::"memory");
 }
