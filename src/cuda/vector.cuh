@@ -23,6 +23,19 @@ __device__ __forceinline__ bool in_all_lanes(bool condition) {
   return __all_sync(kAllLanes, static_cast<int>(condition)) != 0;
 }
 
+// Lane `lane`'s value. The compiler knows it for the same in all lanes, and can keep it in uniform
+// registers.
+template <class Value>
+__device__ __forceinline__ Value from_lane(const Value& value, int lane) {
+  struct Words {
+    std::uint32_t all[sizeof(Value) / 4];
+  };
+  auto words = bit_cast<Words>(value);
+#pragma unroll
+  for (std::uint32_t& word : words.all) word = __shfl_sync(kAllLanes, word, lane);
+  return bit_cast<Value>(words);
+}
+
 // __syncthreads() for the first kThreads of a block, while the others do something else.
 template <int kThreads>
 __device__ __forceinline__ void sync_first_threads() {

@@ -1,6 +1,6 @@
 // The three ways in which a GEMM's warps pass things to each other, all in shared memory:
 //
-//   TileQueue     the pair's first loader -> every warp of both blocks
+//   TileQueue     the pair's claimer -> the warps of both blocks
 //   OperandRing   loader -> multipliers
 //   StripChannel  one multiplier warp -> one finisher warp
 //
@@ -21,7 +21,6 @@ namespace moefuse::cuda::sm90 {
 constexpr int kGroupWarps = 4;
 constexpr int kMultiplierGroups = kTileLines / kBoxSize;
 constexpr int kMultiplierWarps = kMultiplierGroups * kGroupWarps;
-constexpr int kFinisherWarps = kGroupWarps - 1;  // the last warpgroup's other warp is the loader
 constexpr int kBlockWarps = kMultiplierWarps + kGroupWarps;
 
 // A writer's or reader's place in a ring of slots: how many it has been through.
@@ -53,10 +52,10 @@ class TileQueue {
   static constexpr int kWriterRank = 0;
   using Position = Cursor<kSlots>;
 
-  __device__ void init() {
+  __device__ void init(int readers_in_block) {
     for (int slot = 0; slot < kSlots; ++slot) {
       full_[slot].init(1);
-      empty_[slot].init(kPairSize * kBlockWarps);  // used in the writer's block only
+      empty_[slot].init(kPairSize * readers_in_block);  // used in the writer's block only
     }
   }
 
@@ -80,15 +79,8 @@ class TileQueue {
     return tiles_[at.slot()];
   }
 
-  // For a warp of which one thread runs.
-  __device__ Tile pop_alone(Position& at) {
-    const Tile tile = front(at);
-    empty_[at.slot()].arrive_in(kWriterRank);
-    at.advance();
-    return tile;
-  }
-
-  __device__ Tile pop_as_warp(Position& at) {
+  // Called by a warp as a whole.
+  __device__ Tile pop(Position& at) {
     const Tile tile = front(at);
     __syncwarp();
     if (lane_index() == 0) empty_[at.slot()].arrive_in(kWriterRank);
@@ -122,14 +114,19 @@ class OperandRing {
   }
 
   // Returns the barrier on which a whole stage's bytes must then land, from either block's loader.
+  // Called by the loader warp as a whole.
   __device__ Barrier& start_filling(const Position& at, int bytes) {
     empty_[at.slot()].wait(at.empty_parity());
-    full_[at.slot()].arrive_expecting(bytes);
+    if (elect_one()) full_[at.slot()].arrive_expecting(bytes);
     return full_[at.slot()];
   }
 
   __device__ void wait_until_full(const Position& at) const {
     full_[at.slot()].wait(at.full_parity());
+  }
+
+  [[nodiscard]] __device__ bool is_full(const Position& at) const {
+    return full_[at.slot()].test(at.full_parity());
   }
 
   // Called by each multiplier warp as a whole.
@@ -175,17 +172,19 @@ struct Turns {
 template <class Mainloop>
 struct SharedStorage {
   using Ring = OperandRing<Mainloop::kStages>;
+  static constexpr int kFinisherWarps = kGroupWarps - (Mainloop::kHasClaimerWarp ? 2 : 1);
 
   typename Mainloop::Stage stages[Mainloop::kStages];
   SlabBuffer slabs[Mainloop::kSlabBuffers];
   TileQueue tiles;
   Ring ring;
   StripChannel channels[Mainloop::kSlabBuffers][kMultiplierWarps];
-  typename Mainloop::Place places[kTileBoxes];  // the loader's own, which has few registers
+  Barrier claim_requests;  // loader -> claimer, if that is a warp of its own
 
   __device__ void init() {
     static_assert(sizeof(SharedStorage) <= std::size_t{227} * 1024, "Hopper's limit for one block");
-    tiles.init();
+    tiles.init(kMultiplierWarps + kFinisherWarps + 1);
+    claim_requests.init(1);
     ring.init(Mainloop::kLoaderArrivals);
     for (auto& of_buffer : channels) {
       for (StripChannel& channel : of_buffer) channel.init();

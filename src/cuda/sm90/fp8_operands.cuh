@@ -2,7 +2,7 @@
 // first turns each of a tile's columns into a `place`. Columns past the output's end still load
 // something, as a stage always counts the same bytes.
 //
-// A right operand's `Scales` are one step's, in shared memory. Their of_slab() has
+// A right operand's `Staged` is one step of it in shared memory. Its scales_of_slab() has
 // of_sixteen(column): the scales of this thread's four among 16 columns of the slab.
 #pragma once
 
@@ -20,6 +20,21 @@
 
 namespace moefuse::cuda::sm90 {
 
+// A block in shared memory, where it arrives in one piece.
+struct alignas(Box) StagedBlock {
+  Block block;
+
+  [[nodiscard]] __device__ const Box& box(int index) const {
+    return reinterpret_cast<const Box*>(block.values)[index];
+  }
+
+  // As a left operand: of this thread's two lines.
+  [[nodiscard]] __device__ float2 line_scales(int warp) const {
+    const float* upper = &block.scales[Block::scale_index(warp * kStripLines + lane_index() / 4)];
+    return {upper[0], upper[Block::scale_index(8)]};
+  }
+};
+
 // The batch's rows are the tile's lines.
 struct RowwiseBlocks {
   Blocks blocks;
@@ -33,30 +48,30 @@ struct RowwiseBlocks {
 struct ColumnwiseBlocks {
   using Place = int;  // a column of blocks
 
-  struct Scales {
-    // A slab's would take 32 registers. So half are read while its MMAs run, and the others into
-    // the registers that promotion sets free.
-    static constexpr bool kReadLate = true;
-    static constexpr int kEarlyColumns = kSlabColumns / 2;
+  // A slab's scales would take 32 registers. So half are read while its MMAs run, and the others
+  // into the registers that promotion sets free.
+  struct SlabScales {
+    const float4* own;
+    float4 early[4];
 
-    struct OfSlab {
-      const float4* own;
-      float4 early[kEarlyColumns / 16];
+    [[nodiscard]] __device__ float4 of_sixteen(int column) const {
+      return column < kBoxSize ? early[column / 16] : own[column / 4];
+    }
+  };
 
-      [[nodiscard]] __device__ float4 of_sixteen(int column) const {
-        return column < kEarlyColumns ? early[column / 16] : own[column / 4];
-      }
-    };
+  struct Staged {
+    StagedBlock slabs[kTileSlabs];
 
-    alignas(kVectorBytes) float of_column[kTileSlabs][kBlockSize];
+    [[nodiscard]] __device__ const Box& box(int first) const { return slabs[first / kSlabBoxes].box(0); }
 
-    [[nodiscard]] __device__ OfSlab of_slab(int first_box) const {
-      const auto* own =
-          reinterpret_cast<const float4*>(of_column[first_box / kSlabBoxes]) + lane_index() % 4;
+    [[nodiscard]] __device__ SlabScales scales_of_slab(int first_box) const {
+      const float* scales = slabs[first_box / kSlabBoxes].block.scales;
+      const auto* own = reinterpret_cast<const float4*>(scales) + lane_index() % 4;
       return {own, {own[0], own[4], own[8], own[12]}};
     }
   };
 
+  static constexpr bool kReadsScalesLate = true;
   static constexpr int kStageBytes = kTileSlabs * sizeof(Block);
   static constexpr int kLoaderArrivals = 1;
 
@@ -71,18 +86,16 @@ struct ColumnwiseBlocks {
     return smaller(column / kBlockSize, blocks.width - 1);
   }
 
-  __device__ __forceinline__ void fetch(Box* boxes, Scales& scales, Barrier& full, const Tile& tile,
-                                        const Place* places, int step, int rank) const {
+  __device__ __forceinline__ void fetch(Staged& staged, Barrier& full, const Tile& tile,
+                                        const Places<Place>& places, int step, int rank) const {
+    if (!elect_one()) return;
 #pragma unroll
     for (int slab = 0; slab < kTileSlabs; ++slab) {
-      const int box = slab * kSlabBoxes;
-      const Block& block = blocks.at(tile.row_block + step, places[box]);
+      const Block& block = blocks.at(tile.row_block + step, places.of_box[slab * kSlabBoxes]);
       if (!tile.shares_boxes) {
-        load_array(&boxes[box], block.values, full);
-        load_array(scales.of_column[slab], block.scales, full);
+        load_array(&staged.slabs[slab], block, full);
       } else if (slab == rank) {
-        load_array_for_pair(&boxes[box], block.values, full);
-        load_array_for_pair(scales.of_column[slab], block.scales, full);
+        load_array_for_pair(&staged.slabs[slab], block, full);
       }
     }
   }
@@ -97,27 +110,29 @@ class ScaledWeights {
     const float* scales;  // of the first step
   };
 
-  struct Scales {
-    static constexpr bool kReadLate = false;
+  struct SlabScales {
+    float2 of_box;
 
-    struct OfSlab {
-      float2 of_box;
-
-      [[nodiscard]] __device__ float4 of_sixteen(int column) const {
-        const float scale = column < kBoxSize ? of_box.x : of_box.y;
-        return {scale, scale, scale, scale};
-      }
-    };
-
-    alignas(kVectorBytes) float of_box[kTileBoxes];
-
-    [[nodiscard]] __device__ OfSlab of_slab(int first_box) const {
-      return {reinterpret_cast<const float2&>(of_box[first_box])};
+    [[nodiscard]] __device__ float4 of_sixteen(int column) const {
+      const float scale = column < kBoxSize ? of_box.x : of_box.y;
+      return {scale, scale, scale, scale};
     }
   };
 
-  static constexpr int kStageBytes = kTileBoxes * sizeof(Box);
-  static constexpr int kLoaderArrivals = 2;  // one when the scales have landed
+  struct Staged {
+    Box boxes[kTileBoxes];
+    float scales[kTileBoxes];
+
+    [[nodiscard]] __device__ const Box& box(int first) const { return boxes[first]; }
+
+    [[nodiscard]] __device__ SlabScales scales_of_slab(int first_box) const {
+      return {reinterpret_cast<const float2&>(scales[first_box])};
+    }
+  };
+
+  static constexpr bool kReadsScalesLate = false;
+  static constexpr int kStageBytes = sizeof(Staged::boxes);
+  static constexpr int kLoaderArrivals = 1 + kTileBoxes;  // one as each scale lands
 
   explicit ScaledWeights(const Weights& weights)
       : values_(in_pairs(weights)),
@@ -133,19 +148,20 @@ class ScaledWeights {
     return {values, scales.row(tile.expert, smaller(values.output / kBlockSize, last_row_block_))};
   }
 
-  __device__ __forceinline__ void fetch(Box* boxes, Scales& scales, Barrier& full, const Tile& tile,
-                                        const Place* places, int step, int rank) const {
+  __device__ __forceinline__ void fetch(Staged& staged, Barrier& full, const Tile& tile,
+                                        const Places<Place>& places, int step, int rank) const {
+    if (elect_one()) {
 #pragma unroll
-    for (int box = 0; box < kTileBoxes; ++box) {
-      const int4 at = values_.locate(tile, places[box].values, step * kBoxSize);
-      load_right_box(&boxes[box], values_.map, at, full, tile.shares_boxes,
-                     box % kPairSize == rank);
+      for (int box = 0; box < kTileBoxes; ++box) {
+        const int4 at = values_.locate(tile, places.of_box[box].values, step * kBoxSize);
+        load_right_box(&staged.boxes[box], values_.map, at, full, tile.shares_boxes,
+                       box % kPairSize == rank);
+      }
     }
-#pragma unroll
-    for (int box = 0; box < kTileBoxes; ++box) {
-      copy_word(&scales.of_box[box], places[box].scales + step * first_scales_.column_stride);
+    if (lane_index() < kTileBoxes) {
+      copy_word(&staged.scales[lane_index()], places.own.scales + step * first_scales_.column_stride);
+      full.arrive_after_words();
     }
-    full.arrive_after_words();
   }
 
  private:

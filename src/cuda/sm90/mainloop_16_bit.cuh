@@ -27,8 +27,10 @@ struct Mainloop16Bit {
   static constexpr int kLoaderArrivals = 1;
   static constexpr int kSlabBuffers = 1;
   static constexpr int kMultiplierRegisters = 192;
-
-  static constexpr bool kTakesTurns = false;
+  static constexpr bool kHasClaimerWarp = false;
+  // The stages in flight cover either claiming a tile or starting on it, but not both at once. So
+  // the next tile is claimed this many steps before the end, which is still late enough for balance.
+  static constexpr int kClaimAhead = 2 * kStages;
 
   using Place = typename B::Place;
 
@@ -36,7 +38,8 @@ struct Mainloop16Bit {
   B b;
 
   __device__ __forceinline__ void fetch(Stage& stage, Barrier& full, const Tile& tile,
-                                        const Place* places, int part, int step, int rank) const {
+                                        const Places<Place>& places, int part, int step, int rank) const {
+    if (!elect_one()) return;
     const int depth = step * kStepDepth;
 #pragma unroll
     for (int box = 0; box < kMultiplierGroups; ++box) {
@@ -45,10 +48,12 @@ struct Mainloop16Bit {
     }
 #pragma unroll
     for (int box = 0; box < kTileBoxes; ++box) {
-      load_right_box(&stage.b[box], b.map, b.locate(tile, places[box], depth), full,
+      load_right_box(&stage.b[box], b.map, b.locate(tile, places.of_box[box], depth), full,
                      tile.shares_boxes, box % kPairSize == rank);
     }
   }
+
+  static __device__ void begin(int /*warp*/) {}
 
   // One group of MMAs stays in flight, so each stage is released a step late.
   template <int kBoxes, class Idle>

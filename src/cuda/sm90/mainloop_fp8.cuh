@@ -3,10 +3,12 @@
 // A step is one block deep. The tensor cores keep only about 14 bits of an FP8 sum, and know
 // nothing of scales, so each step's product is made apart and then "promoted": scaled, and added in
 // FP32. Beside a tile's sums, the registers have room for the product of one slab. A warpgroup thus
-// waits for each of its MMAs, and promotes while the tensor cores work for the other.
+// waits for each of its MMAs, and promotes while the tensor cores work for the other. They must
+// take turns for that: MMAs that start together also end together.
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/blocks.hpp"
 #include "cuda/sm90/channels.cuh"
@@ -21,10 +23,8 @@ namespace moefuse::cuda::sm90 {
 template <class A, class B>
 struct MainloopFp8 {
   struct Stage {
-    Box a[kMultiplierGroups];
-    Box b[kTileBoxes];
-    float a_scales[kBlockSize];
-    typename B::Scales b_scales;
+    StagedBlock a;
+    typename B::Staged b;
   };
 
   static constexpr int kStepDepth = kBlockSize;
@@ -34,8 +34,9 @@ struct MainloopFp8 {
   static constexpr int kLoaderArrivals = B::kLoaderArrivals;
   static constexpr int kSlabBuffers = kTileSlabs;
   static constexpr int kMultiplierRegisters = 224;
-
-  static constexpr bool kTakesTurns = true;
+  // Promotion leaves other warps few cycles, and a claim then takes as long as three steps.
+  static constexpr bool kHasClaimerWarp = true;
+  static constexpr int kClaimAhead = 12;  // steps, in which an epilogue's inputs are prefetched too
 
   using Place = typename B::Place;
 
@@ -43,54 +44,66 @@ struct MainloopFp8 {
   B b;
 
   __device__ __forceinline__ void fetch(Stage& stage, Barrier& full, const Tile& tile,
-                                        const Place* places, int part, int step, int rank) const {
-    const Block& block = a.left_block(tile, part * blocks_in(tile.depth) + step);
-    load_array(stage.a, block.values, full);
-    load_array(stage.a_scales, block.scales, full);
-    b.fetch(stage.b, stage.b_scales, full, tile, places, step, rank);
+                                        const Places<Place>& places, int part, int step,
+                                        int rank) const {
+    if (elect_one()) {
+      load_array(&stage.a, a.left_block(tile, part * blocks_in(tile.depth) + step), full);
+    }
+    b.fetch(stage.b, full, tile, places, step, rank);
   }
 
+  static __device__ void begin(int warp) {
+    if (warp >= kGroupWarps) Turns{1}.pass();
+  }
+
+  // `both_groups` is false if the other warpgroup has no lines in this tile.
   template <int kBoxes, class Idle>
   static __device__ __forceinline__ void multiply(Accumulators& sums,
                                                   SharedStorage<MainloopFp8>& shared,
-                                                  Cursor<kStages>& position, int warp, int steps, bool both_groups,
-                                                  Idle /*while_mmas_run*/) {
-    const int upper_line = Block::scale_index(warp * kStripLines + lane_index() / 4);
-    constexpr int kToLowerLine = Block::scale_index(8);
+                                                  Cursor<kStages>& position, int warp, int steps,
+                                                  bool both_groups, Idle /*while_mmas_run*/) {
     const Turns turns{warp / kGroupWarps};
-    sums = {};
     // One for all MMAs. Given two, ptxas overlaps them and spills.
     BoxSums<kSlabBoxes> product{};
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      const Stage& stage = shared.stages[position.slot()];
-      shared.ring.wait_until_full(position);
-      const float2 line_scales{stage.a_scales[upper_line],
-                               stage.a_scales[upper_line + kToLowerLine]};
+    bool is_full = false;
+    const auto step = [&](auto is_first) {
+      const std::uint32_t slot = position.slot();
+      const Stage& stage = shared.stages[slot];
+      if (!is_full) shared.ring.wait_until_full(position);
+      position.advance();
 #pragma unroll
       for (int box = 0; box < kBoxes; box += kSlabBoxes) {
-        const auto column_scales = stage.b_scales.of_slab(box);
         if (both_groups) turns.wait();
         open_mma_group();
-        start_fp8_mmas(product, stage.a[warp / kGroupWarps], stage.b[box]);
+        start_fp8_mmas(product, stage.a.box(turns.group), stage.b.box(box));
         close_mma_group();
         if (both_groups) turns.pass();
+
+        // Shared memory is slow to answer, so everything is asked of it while the MMAs run.
+        const bool is_last = box + kSlabBoxes == kBoxes;
+        const float2 line_scales = stage.a.line_scales(warp);
+        const auto column_scales = stage.b.scales_of_slab(box);
+        if (is_last) is_full = shared.ring.is_full(position);
         wait_for_mma_groups<0>();
         pin(product);
-        const bool is_last = box + kSlabBoxes == kBoxes;
-        if (is_last && !B::Scales::kReadLate) shared.ring.release(position.slot());
-        promote(&sums.values[box * Accumulators::kPerBox], product, line_scales, column_scales);
-        if (is_last && B::Scales::kReadLate) {
+
+        if (is_last && !B::kReadsScalesLate) shared.ring.release(slot);
+        promote<decltype(is_first)::value>(&sums.values[box * Accumulators::kPerBox], product, line_scales,
+                            column_scales);
+        if (is_last && B::kReadsScalesLate) {
           __syncwarp();
-          shared.ring.release(position.slot());
+          shared.ring.release(slot);
         }
       }
-      position.advance();
-    }
+    };
+    sums = {};
+    step(std::true_type{});
+#pragma unroll 1
+    while (--steps > 0) step(std::false_type{});
   }
 
  private:
-  template <class ColumnScales>
+  template <bool kIsFirst, class ColumnScales>
   static __device__ __forceinline__ void promote(float* sums, const BoxSums<kSlabBoxes>& product,
                                                  float2 line_scales, const ColumnScales& scales) {
 #pragma unroll
@@ -101,7 +114,7 @@ struct MainloopFp8 {
       for (int i = 0; i < 8; ++i) {
         const float scale =
             (i % 4 < 2 ? line_scales.x : line_scales.y) * by_column[i / 4 * 2 + i % 2];
-        sums[first + i] = fmaf(product.values[first + i], scale, sums[first + i]);
+        sums[first + i] = fmaf(product.values[first + i], scale, kIsFirst ? 0.0F : sums[first + i]);
       }
     }
   }

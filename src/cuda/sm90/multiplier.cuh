@@ -13,9 +13,6 @@
 #include "cuda/vector.cuh"
 #include "numerics/row_scalars.hpp"
 
-#ifndef TURNS
-#define TURNS true
-#endif
 namespace moefuse::cuda::sm90 {
 
 // How many strips of a tile pass through the channel of multiplier warp `warp`.
@@ -39,10 +36,10 @@ class Multiplier {
   __device__ __forceinline__ void run() {
     Accumulators sums{};
     TileQueue::Position next;
-    if (Mainloop::kTakesTurns && warp_ >= kGroupWarps) Turns{1}.pass();
+    Mainloop::begin(warp_);
     for (const Tile* tile; (tile = &shared_.tiles.front(next))->exists();) {
       multiply(sums, *tile);
-      finish(sums, shared_.tiles.pop_as_warp(next));
+      finish(sums, shared_.tiles.pop(next));
     }
     writer_.send();
   }
@@ -51,7 +48,7 @@ class Multiplier {
   __device__ __forceinline__ void multiply(Accumulators& sums, const Tile& tile) {
     const int steps = gemm_.mainloop.b.depth_parts() * ceil_div(tile.depth, Mainloop::kStepDepth);
     const bool has_lines = tile.has_any_line(warp_ / kGroupWarps * kBoxSize, kBoxSize);
-    multiply(sums, steps, tile.has_any_line(kBoxSize, kBoxSize) && TURNS, has_lines && steps > 0 ? gemm_.boxes.live_boxes(tile) : 0);
+    multiply(sums, steps, tile.has_any_line(kBoxSize, kBoxSize), has_lines && steps > 0 ? gemm_.boxes.live_boxes(tile) : 0);
   }
 
   __device__ __forceinline__ void finish(Accumulators& sums, const Tile& tile) {

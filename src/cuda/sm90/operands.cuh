@@ -19,8 +19,21 @@
 #include "cuda/sm90/weight_locator.hpp"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/tile.hpp"
+#include "cuda/vector.cuh"
 
 namespace moefuse::cuda::sm90 {
+
+// The places of a tile's boxes. The loader's lanes work out one each, and then share them.
+template <class Place>
+struct Places {
+  Place own;  // of box lane % kTileBoxes
+  Place of_box[kTileBoxes];
+
+  __device__ __forceinline__ explicit Places(const Place& of_lane) : own(of_lane) {
+#pragma unroll
+    for (int box = 0; box < kTileBoxes; ++box) of_box[box] = from_lane(own, box);
+  }
+};
 
 // If the pair shares its columns, each block loads every other box, for both.
 template <class Coordinates>

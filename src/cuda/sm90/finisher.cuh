@@ -1,0 +1,95 @@
+// The warps that run a GEMM's epilogue.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/sm90/channels.cuh"
+#include "cuda/sm90/multiplier.cuh"
+#include "cuda/strip.cuh"
+#include "cuda/tile.hpp"
+#include "cuda/vector.cuh"
+
+namespace moefuse::cuda::sm90 {
+
+// Of n finishers, the f-th serves multiplier warps f, f + n and so on.
+template <class Gemm>
+class Finisher {
+  using Strips = typename Gemm::Strips;
+  static constexpr int kFinisherWarps = Gemm::Shared::kFinisherWarps;
+
+ public:
+  __device__ Finisher(const Gemm& gemm, typename Gemm::Shared& shared, int index)
+      : gemm_(gemm), shared_(shared), index_(index) {}
+
+  __device__ __forceinline__ void run() {
+    // There is time for this before the first product arrives.
+    clear_rows(gemm_.with_spare_rows, gemm_.schedule.plan.live_rows(),
+               static_cast<int>(blockIdx.x) * kFinisherWarps + index_,
+               static_cast<int>(gridDim.x) * kFinisherWarps);
+
+    if constexpr (Gemm::kFinishesWholeTiles) {
+      prefetch_tiles();
+    } else {
+      finish_tiles();
+    }
+  }
+
+ private:
+  __device__ __forceinline__ void finish_tiles() {
+    TileQueue::Position next;
+    for (Tile tile; (tile = shared_.tiles.pop(next)).exists();) {
+#pragma unroll 1
+      for (int slab = 0; slab < kTileBoxes / Strips::kBoxes; ++slab) {
+        for_each_strip(tile, slab, [&](int, const Strip& strip) { gemm_.epilogue.prefetch(strip); });
+        for_each_strip(tile, slab, [&](int warp, const Strip& strip) {
+          finish(slab % Gemm::Mainloop::kSlabBuffers, warp, strip);
+        });
+      }
+    }
+  }
+
+  // All that is left to do if the multipliers run the epilogue. A tile is close to its end when the
+  // next one is claimed, so what is fetched then is still in L2 when it is needed.
+  __device__ __forceinline__ void prefetch_tiles() {
+    // All blocks get here at about the same time. In one burst they would hold up the operands.
+    constexpr unsigned kPrefetchPause = 600;  // nanoseconds
+    TileQueue::Position next;
+    for (Tile tile = shared_.tiles.pop(next); tile.exists();) {
+      const Tile following = shared_.tiles.pop(next);
+#pragma unroll 1
+      for (int slab = 0; slab < kTileSlabs; ++slab) {
+        for_each_strip(tile, slab, [&](int, const Strip& strip) {
+          gemm_.epilogue.prefetch(strip);
+          __nanosleep(kPrefetchPause);
+        });
+      }
+      tile = following;
+    }
+  }
+
+  template <class Visitor>
+  __device__ __forceinline__ void for_each_strip(const Tile& tile, int slab, Visitor visit) const {
+#pragma unroll 1
+    for (int warp = index_; warp < kMultiplierWarps; warp += kFinisherWarps) {
+      if (slab < strips_of_warp<Strips>(tile, gemm_.boxes, warp)) {
+        visit(warp, Strip(tile, warp * kStripLines, tile.first_box / Strips::kBoxes + slab));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish(int buffer, int warp, const Strip& strip) {
+    StripChannel& channel = shared_.channels[buffer][warp];
+    const int bit = buffer * kMultiplierWarps + warp;
+    channel.full.wait(parities_ >> bit & 1U);
+    gemm_.epilogue.finish(strip, shared_.slabs[buffer][warp]);
+    channel.empty.arrive();
+    parities_ ^= 1U << bit;
+  }
+
+  const Gemm& gemm_;
+  typename Gemm::Shared& shared_;
+  int index_;
+  std::uint32_t parities_ = 0;  // a bit for each channel: the phase that is awaited next
+};
+
+}  // namespace moefuse::cuda::sm90
