@@ -122,18 +122,24 @@ __device__ float largest_in_thread_block(float value) {
   return __uint_as_float(__reduce_max_sync(kAllLanes, of_warp[lane_index() % kSlabStrips]));
 }
 
-// Copies up to 128 bytes to any address: whole words, and single bytes at the two ends.
+constexpr int kLanesOfLine = kBlockSize / kVectorBytes;
+
+// Eight lanes copy up to 128 bytes to any address: whole vectors, and single bytes at the two ends.
 __device__ __forceinline__ void store_line(std::uint8_t* target, const Vector* shared, int bytes) {
-  const int lane = lane_index();
-  const int head = smaller(bytes, static_cast<int>(-reinterpret_cast<std::uintptr_t>(target) % 4));
-  const int words = (bytes - head) / 4;
-  if (lane < words) {
-    const auto* source = reinterpret_cast<const std::uint32_t*>(shared) + lane;
-    reinterpret_cast<std::uint32_t*>(target + head)[lane] =
-        __funnelshift_r(source[0], source[1], 8 * head);
+  const int lane = lane_index() % kLanesOfLine;
+  const int head =
+      smaller(bytes, static_cast<int>(-reinterpret_cast<std::uintptr_t>(target) % kVectorBytes));
+  const int in_vectors = (bytes - head) / kVectorBytes * kVectorBytes;
+  if (const int first = head + lane * kVectorBytes; first < head + in_vectors) {
+    const auto* words = reinterpret_cast<const std::uint32_t*>(shared) + first / 4;
+    const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], head % 4 * 8); };
+    *reinterpret_cast<Vector*>(target + first) = {word(0), word(1), word(2), word(3)};
   }
-  const int byte = lane < head ? lane : lane + 4 * words;
-  if (byte < bytes) target[byte] = reinterpret_cast<const std::uint8_t*>(shared)[byte];
+#pragma unroll 1
+  for (int odd = lane; odd < bytes - in_vectors; odd += kLanesOfLine) {
+    const int byte = odd < head ? odd : odd + in_vectors;
+    target[byte] = reinterpret_cast<const std::uint8_t*>(shared)[byte];
+  }
 }
 
 template <class T>
@@ -192,9 +198,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
   }
   if (is_aligned) return;
   __syncwarp();
-#pragma unroll 4
-  for (int line = 0; line < smaller(kStripLines, live_lines); ++line) {
-    store_line(line_at(line), own_strip.vectors[line], live_depth);
+#pragma unroll
+  for (int first = 0; first < kStripLines; first += kWarpSize / kLanesOfLine) {
+    const int line = first + lane_index() / kLanesOfLine;
+    if (line < live_lines) store_line(line_at(line), own_strip.vectors[line], live_depth);
   }
 }
 

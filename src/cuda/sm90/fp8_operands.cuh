@@ -71,7 +71,7 @@ struct ColumnwiseBlocks {
     }
   };
 
-  static constexpr bool kReadsScalesLate = true;
+  static constexpr bool kHasManyScales = true;
   static constexpr int kStageBytes = kTileSlabs * sizeof(Block);
   static constexpr int kLoaderArrivals = 1;
 
@@ -130,7 +130,7 @@ class ScaledWeights {
     }
   };
 
-  static constexpr bool kReadsScalesLate = false;
+  static constexpr bool kHasManyScales = false;
   static constexpr int kStageBytes = sizeof(Staged::boxes);
   static constexpr int kLoaderArrivals = 1 + kTileBoxes;  // one as each scale lands
 

@@ -73,24 +73,28 @@ struct MainloopFp8 {
       position.advance();
 #pragma unroll
       for (int box = 0; box < kBoxes; box += kSlabBoxes) {
-        if (both_groups) turns.wait();
-        open_mma_group();
-        start_fp8_mmas(product, stage.a.box(turns.group), stage.b.box(box));
-        close_mma_group();
-        if (both_groups) turns.pass();
-
-        // Shared memory is slow to answer, so everything is asked of it while the MMAs run.
-        const bool is_last = box + kSlabBoxes == kBoxes;
+        const auto start_mmas = [&] {
+          if (both_groups) turns.wait();
+          open_mma_group();
+          start_fp8_mmas(product, stage.a.box(turns.group), stage.b.box(box));
+          close_mma_group();
+          if (both_groups) turns.pass();
+        };
+        // Shared memory is slow to answer, so it is asked while the MMAs run. Where scales are many,
+        // it is asked even earlier, during the previous promotion.
+        if constexpr (!B::kHasManyScales) start_mmas();
         const float2 line_scales = stage.a.line_scales(warp);
         const auto column_scales = stage.b.scales_of_slab(box);
+        if constexpr (B::kHasManyScales) start_mmas();
+        const bool is_last = box + kSlabBoxes == kBoxes;
         if (is_last) is_full = shared.ring.is_full(position);
         wait_for_mma_groups<0>();
         pin(product);
 
-        if (is_last && !B::kReadsScalesLate) shared.ring.release(slot);
+        if (is_last && !B::kHasManyScales) shared.ring.release(slot);
         promote<decltype(is_first)::value>(&sums.values[box * Accumulators::kPerBox], product, line_scales,
                             column_scales);
-        if (is_last && B::kReadsScalesLate) {
+        if (is_last && B::kHasManyScales) {
           __syncwarp();
           shared.ring.release(slot);
         }
