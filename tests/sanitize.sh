@@ -13,5 +13,5 @@ for tool; do
     --show-backtrace device \
     "${PYTHON:-python3}" -m pytest -q -k "cuda and not graph" -m "not large" \
     test_exact.py test_rows.py test_accuracy.py test_determinism.py test_main_grad.py \
-    test_weights.py
+    test_weights.py test_quantize.py test_fp8.py test_quantized_weights.py
 done

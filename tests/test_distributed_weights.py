@@ -5,9 +5,10 @@ import weakref
 import pytest
 import torch
 
-from judge import assert_equals_reference
+import moefuse
+from judge import assert_equals_reference, assert_same_bits
 from models import Model
-from problems import exact_mlp
+from problems import exact_mlp, mlp_problem
 
 
 class Shard(torch.nn.Parameter):
@@ -80,6 +81,18 @@ def test_one_layer_alone_is_distributed(device, index):
     local = torch.stack([weight.grad for weight in model.weights(model.mlp[2 - index])])
     w1, w2 = (leader.reduced, local) if index == 0 else (local, leader.reduced)
     assert_equals_reference(problem, {"w1": w1, "w2": w2})
+
+
+def test_under_a_recipe(device, fused):
+    problem = mlp_problem(device, torch.bfloat16, [70, 0, 130], 160, 128).under(moefuse.FP8Block())
+    model = Model(problem, fused=fused)
+    leaders = {"w1": distribute(model.mlp[0]), "w2": distribute(model.mlp[2])}
+    with moefuse.autocast(problem.recipe):
+        y = model.step()
+    reduced = {name: leader.reduced.bfloat16() for name, leader in leaders.items()}
+    assert_same_bits({"y": y, **reduced}, problem.run())
+    with pytest.raises(ValueError, match="expected none with distributed weights"):
+        model.mlp[0].quantize_weight()
 
 
 def test_frozen_shards_are_gathered_but_not_reduced(device, fused):

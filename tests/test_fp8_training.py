@@ -1,6 +1,7 @@
 """What trainers rely on, under the FP8 block recipe: autocast, the ops' options, and compiling."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -76,6 +77,17 @@ def test_a_checkpoint_reruns_each_layer_under_its_own_recipe(problem, reentrant,
 
     rerun = gradient(lambda x: checkpoint(layers, x, use_reentrant=reentrant))
     assert torch.equal(rerun, gradient(layers))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("inner", [RECIPE, None])
+def test_a_backward_pass_within_autocast_reruns_as_the_forward_pass_ran(problem, reentrant, inner):
+    x = problem.tensors["x"].clone().requires_grad_()
+    with moefuse.autocast(RECIPE):
+        with moefuse.autocast(inner) if inner is None else nullcontext():
+            y = checkpoint(lambda x: problem.forward(x=x), x, use_reentrant=reentrant)
+        y.backward(problem.dy)
+    assert torch.equal(x.grad, problem.under(inner).run()["x"])
 
 
 def test_x_is_kept_in_fp8_and_only_for_the_weights(problem):

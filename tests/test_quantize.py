@@ -47,7 +47,7 @@ def assert_as_defined(x, device, format, columnwise=False, power_of_two=True):
 @scale_kinds
 @types
 def test_any_shape(device, format, columnwise, power_of_two, dtype):
-    for shape in [(256, 384), (1, 1), (1, 136), (131, 8), (70, 203), (640, 2880)]:
+    for shape in [(256, 384), (1, 1), (1, 136), (131, 8), (70, 203), (1100, 48), (640, 2880)]:
         assert_as_defined(varied(*shape, dtype=dtype), device, format, columnwise, power_of_two)
 
 
@@ -104,7 +104,9 @@ def test_a_nan_stays_in_its_element_and_an_infinity_shows(device, format, column
 @formats
 @orientations
 @pytest.mark.parametrize("columns", [256, 72, 203])
-@pytest.mark.parametrize("counts", [[1, 0, 127, 129, 44, 528, 3, 0], [128, 256], [0, 0], [1] * 70])
+@pytest.mark.parametrize(
+    "counts", [[1, 0, 127, 129, 44, 528, 3, 1201, 0], [128, 256], [0, 0], [1] * 70]
+)
 def test_blocks_begin_anew_with_each_expert(device, format, columnwise, columns, counts):
     live = sum(counts)
     x = varied(live + 131, columns)

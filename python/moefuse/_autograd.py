@@ -249,7 +249,7 @@ class GroupedMlp(torch.autograd.Function):
         weight1, w1, kept1 = _open(first, w1, x.dtype)
         weight_up, w1_up, kept_up = _open(BY_AUTOGRAD, w1_up, x.dtype)
         weight2, w2, kept2 = _open(second, w2, x.dtype)
-        inputs = *keeps, x, *others, w1, w1_up, w2, *settings
+        inputs: Any = *keeps, x, *others, w1, w1_up, w2, *settings
         if output is None:
             results = _kernel_or_operator(_operators.grouped_mlp, _passes.mlp, tensors)(*inputs)
         else:

@@ -1,5 +1,6 @@
 """Recipes, as values: in what a layer's GEMMs multiply. Without one they use the compute type."""
 
+import math
 import threading
 from collections import deque
 from dataclasses import dataclass
@@ -22,14 +23,26 @@ class FP8Block:
 class _Default(threading.local):
     def __init__(self) -> None:
         self.recipe: FP8Block | None = None
-        self.depth = 0
+        self.is_set = False
+        self.is_set_in_backward = False
 
 
 _default = _Default()
 
-# Activation checkpointing reruns layers in the backward pass, long after their `with` has ended. So
-# each one leaves behind the sequence numbers of the autograd nodes made in it, inner ones first.
-_ended: deque[tuple[range, FP8Block | None]] = deque(maxlen=1 << 16)
+
+@dataclass
+class _Span:
+    """The sequence numbers of the autograd nodes made within one `with`."""
+
+    recipe: FP8Block | None
+    is_outermost: bool
+    begin: int
+    end: float = math.inf
+
+
+# Activation checkpointing reruns layers in the backward pass: on another thread, or after their
+# `with` has ended. The node that has them rerun tells which one that was.
+_spans: deque[_Span] = deque(maxlen=1 << 16)
 
 
 class autocast:
@@ -42,48 +55,51 @@ class autocast:
     def __init__(self, recipe: FP8Block | None, *, enabled: bool = True) -> None:
         _check(recipe)
         self.recipe = recipe if enabled else None
-        self._open: list[tuple[FP8Block | None, int | None]] = []
+        self._open: list[tuple[FP8Block | None, bool, bool, _Span | None]] = []
 
     def __enter__(self) -> None:
-        may_be_rerun = not is_dynamo_compiling() and not _is_within_what_is_rerun()
-        self._open.append((_default.recipe, _next_node() if may_be_rerun else None))
-        _default.recipe = self.recipe
-        _default.depth += 1
+        span, in_backward = None, False
+        if not is_dynamo_compiling():
+            in_backward = torch._C._current_autograd_node() is not None
+            # A context within what is rerun is entered again, and must not reach layers beside it.
+            if not in_backward and not _is_in_checkpoint():
+                span = _Span(self.recipe, not _default.is_set, _next_node())
+                _spans.append(span)
+        self._open.append((_default.recipe, _default.is_set, _default.is_set_in_backward, span))
+        _default.recipe, _default.is_set = self.recipe, True
+        _default.is_set_in_backward = in_backward
 
     def __exit__(self, *_: object) -> None:
-        _default.recipe, first_node = self._open.pop()
-        _default.depth -= 1
-        if first_node is not None and (nodes := range(first_node, _next_node())):
-            _ended.append((nodes, self.recipe))
+        _default.recipe, _default.is_set, _default.is_set_in_backward, span = self._open.pop()
+        if span is not None:
+            span.end = _next_node()
 
 
 def _next_node() -> int:
-    return torch.autograd._get_sequence_nr()
+    return torch._C._autograd._get_sequence_nr()
 
 
-def _is_within_what_is_rerun() -> bool:
-    """Such a context is entered again, and must not reach the layers beside it."""
-    if torch._C._current_autograd_node() is not None:
-        return True
+def _is_in_checkpoint() -> bool:
+    """A reentrant one does not count, as it makes no nodes."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
-def _of_running_node() -> FP8Block | None:
-    """In a backward pass, the default under which its current node was made."""
-    if not _ended or (node := torch._C._current_autograd_node()) is None:
-        return None
-    number, innermost = node._sequence_nr(), None
-    for nodes, recipe in reversed(_ended):
-        if nodes.stop <= number:
+def _default_now() -> FP8Block | None:
+    node = torch._C._current_autograd_node()
+    if node is None or _default.is_set_in_backward:
+        return _default.recipe
+    number = node._sequence_nr()
+    for span in reversed(_spans):
+        if span.begin <= number < span.end:
+            return span.recipe
+        if span.begin <= number and span.is_outermost:
             break
-        if number in nodes:
-            innermost = recipe
-    return innermost
+    return None
 
 
 def _is_rerun_under_a_recipe() -> bool:
-    return _of_running_node() is not None
+    return _default_now() is not None
 
 
 # What torch.compiler.assume_constant_result does, without the second it takes to load the compiler.
@@ -100,12 +116,12 @@ def resolve(recipe: FP8Block | None = None) -> FP8Block | None:
     if recipe is not None:
         _check(recipe)
         return recipe
-    if _default.depth > 0:
-        return _default.recipe
     if not is_dynamo_compiling():
-        return _of_running_node()
+        return _default_now()
+    if _default.is_set:
+        return _default.recipe
     if _is_rerun_under_a_recipe():  # a graph break, as no guard could tell this call from others
-        return torch.compiler.disable(_of_running_node)()  # type: ignore[no-any-return]
+        return torch.compiler.disable(_default_now)()  # type: ignore[no-any-return]
     return None
 
 

@@ -98,8 +98,9 @@ class Pass {
 
 template <class Use>
 void lay_out_forward(Pass& pass, const Linear& layer, Use use) {
-  if (pass.batch().recipe.fp8_blocks)
+  if (pass.batch().recipe.fp8_blocks) {
     return use(Fp8LinearForward(pass.arena(), pass.batch(), layer));
+  }
   use(LinearForward(layer));
 }
 
@@ -302,8 +303,9 @@ moefuse_status moefuse_dequantize(const moefuse_quantization* job, const moefuse
   return guarded([&] {
     const QuantizationArguments arguments(required(job, "job"));
     require_type({"x", job->x}, {DType::kFloat32}, "float32");
-    if (job->x.experts != nullptr)
+    if (job->x.experts != nullptr) {
       fail(Fault::kValue, "x: expected one tensor, got a discrete one");
+    }
     Pass pass(arguments.batch, required(context, "context"));
     if (arguments.job.tensor) pass.begin().dequantize(arguments.job);
   });

@@ -93,7 +93,7 @@ class Interface : public testing::Test {
 TEST_F(Interface, LinearStep) {
   ASSERT_EQ(moefuse_linear_workspace(&linear, &context.workspace_bytes), MOEFUSE_OK);
   ASSERT_EQ(moefuse_linear_forward(&linear, &y.view, &context), MOEFUSE_OK);
-  const moefuse_linear_gradients gradients{dx.view, dw2.view, {}, {}};
+  const moefuse_linear_gradients gradients{dx.view, dw2.view, {}, {}, {}};
   ASSERT_EQ(moefuse_linear_backward(&linear, &dy.view, &gradients, &context), MOEFUSE_OK);
 
   for (int row = 0; row < kRows; ++row) {
@@ -101,6 +101,33 @@ TEST_F(Interface, LinearStep) {
     EXPECT_THAT(dx[row], Each(row < 5 ? 4 : 0));
   }
   for (int expert = 0; expert < kExperts; ++expert) EXPECT_THAT(dw2[expert], Each(counts[expert]));
+}
+
+TEST_F(Interface, ABackwardPassInFp8QuantizesXIfNoBlocksWereKept) {
+  constexpr std::int64_t kWide = 32;
+  const Filled rows({kRows, kWide}, 3);
+  const Filled w({kExperts, kWide, kWide}, 0.5F);
+  const Filled dw({kExperts, kWide, kWide}, kUnwritten);
+  linear.x = rows.view;
+  linear.w = w.view;
+  linear.recipe.kind = MOEFUSE_FP8_BLOCK;
+  moefuse_linear_gradients gradients{};
+  gradients.w = dw.view;
+  EXPECT_EQ(moefuse_linear_backward(&linear, &rows.view, &gradients, &context), MOEFUSE_BAD_VALUE);
+  EXPECT_THAT(moefuse_last_error(), HasSubstr("workspace: expected"));
+
+  ASSERT_EQ(moefuse_linear_backward_workspace(&linear, &gradients, &context.workspace_bytes),
+            MOEFUSE_OK);
+  workspace.assign(context.workspace_bytes / sizeof(float), kUnwritten);
+  context.workspace = workspace.data();
+  ASSERT_EQ(moefuse_linear_backward(&linear, &rows.view, &gradients, &context), MOEFUSE_OK);
+  for (int expert = 0; expert < kExperts; ++expert) {
+    EXPECT_THAT(dw[expert], Each(9 * counts[expert]));
+  }
+
+  linear.recipe.kind = 2;
+  EXPECT_EQ(moefuse_linear_backward(&linear, &rows.view, &gradients, &context), MOEFUSE_BAD_VALUE);
+  EXPECT_THAT(moefuse_last_error(), HasSubstr("recipe: expected a moefuse_recipe_kind, got 2"));
 }
 
 TEST_F(Interface, MlpStep) {

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -169,23 +169,6 @@ def _host_times(layers: Sequence[_Layer], trials: int) -> list[list[float]]:
     return [list(times) for times in zip(*rounds, strict=True)]
 
 
-def _without_host_time(
-    call: Callable[[], object], calls: int, device: torch.device
-) -> Callable[[], object]:
-    """`calls` calls in one. A GPU would otherwise wait for Python between such short kernels."""
-
-    def repeat() -> None:
-        for _ in range(calls):
-            call()
-
-    if device.type == "cpu":
-        return repeat
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        repeat()
-    return graph.replay
-
-
 def _bandwidths(work: Workload, trials: int, steps: int) -> Bandwidths:
     device, width, probs = work.x.device, work.shape.expert_size, work.probs.detach()
     z = work.x.new_empty(len(work.x), 2 * width).normal_()
@@ -200,8 +183,8 @@ def _bandwidths(work: Workload, trials: int, steps: int) -> Bandwidths:
             target.copy_(source)
 
     calls = {
-        "forward": _without_host_time(forward, steps, device),
-        "backward": _without_host_time(backward, steps, device),
+        "forward": measure.without_host_time(forward, steps, device),
+        "backward": measure.without_host_time(backward, steps, device),
         "copy": copy,
     }
     moved = {

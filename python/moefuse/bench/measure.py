@@ -99,6 +99,23 @@ def milliseconds_per_call(call: Callable[[], object], calls: int, device: torch.
     return stopwatch.laps()[0] / calls
 
 
+def without_host_time(
+    call: Callable[[], object], calls: int, device: torch.device
+) -> Callable[[], object]:
+    """`calls` calls in one. A GPU would otherwise wait for Python between such short kernels."""
+
+    def repeat() -> None:
+        for _ in range(calls):
+            call()
+
+    if device.type == "cpu":
+        return repeat
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        repeat()
+    return graph.replay
+
+
 def medians_in_turns(
     measurements: Mapping[Key, Callable[[], Sequence[float]]], trials: int, progress: Progress
 ) -> dict[Key, list[float]]:

@@ -50,6 +50,7 @@ def compare(work: Workload, trials: int, steps: int, progress: measure.Progress)
             )
             result = call()
             moved[name] = tensor.nbytes + result.data.nbytes + result.scales.nbytes
-    times = measure.median_times(calls, x.device, trials, steps, progress)
-    bandwidths = {name: moved[name] / time / 1e6 for name, time in times.items()}
+    runs = {name: measure.without_host_time(call, steps, x.device) for name, call in calls.items()}
+    times = measure.median_times(runs, x.device, trials, 1, progress)
+    bandwidths = {name: steps * moved[name] / time / 1e6 for name, time in times.items()}
     return Result(work.shape, work.distribution, bandwidths)

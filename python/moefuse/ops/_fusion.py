@@ -162,6 +162,6 @@ def run_fused(
     keep_x = _autograd.any_trained(w1[-1])
     keep_z = keep_x or _autograd.any_trained(x, probs, b1, w2[-1])
     settings = recipes.number(recipes.resolve()), *activation.activation._settings()
-    inputs = keep_x, keep_z, x, counts, probs, b1, b2, bias_scale, w1, [], w2, *settings
+    inputs: Any = keep_x, keep_z, x, counts, probs, b1, b2, bias_scale, w1, [], w2, *settings
     y, *_ = _options.run(_autograd.mlp, options, *inputs)
     return _inputs.unflatten(y, input)

@@ -100,7 +100,8 @@ class Sequential(nn.Sequential):
             for keyword in keywords:
                 if keyword not in ("output", "grad_input", "quantized_weight"):
                     raise ValueError(
-                        f"op_kwargs: expected output, grad_input or quantized_weight, got {keyword!r}"
+                        "op_kwargs: expected output, grad_input or quantized_weight, "
+                        f"got {keyword!r}"
                     )
             by_key.update(dict.fromkeys(keys, keywords))
         return by_key

@@ -40,7 +40,7 @@ class Finisher {
     for (Tile tile; (tile = shared_.tiles.pop(next)).exists();) {
 #pragma unroll 1
       for (int slab = 0; slab < kTileBoxes / Strips::kBoxes; ++slab) {
-        for_each_strip(tile, slab, [&](int, const Strip& strip) { gemm_.epilogue.prefetch(strip); });
+        prefetch(tile, slab);
         for_each_strip(tile, slab, [&](int warp, const Strip& strip) {
           finish(slab % Gemm::Mainloop::kSlabBuffers, warp, strip);
         });
@@ -51,20 +51,17 @@ class Finisher {
   // All that is left to do if the multipliers run the epilogue. A tile is close to its end when the
   // next one is claimed, so what is fetched then is still in L2 when it is needed.
   __device__ __forceinline__ void prefetch_tiles() {
-    // All blocks get here at about the same time. In one burst they would hold up the operands.
-    constexpr unsigned kPrefetchPause = 600;  // nanoseconds
     TileQueue::Position next;
     for (Tile tile = shared_.tiles.pop(next); tile.exists();) {
       const Tile following = shared_.tiles.pop(next);
 #pragma unroll 1
-      for (int slab = 0; slab < kTileSlabs; ++slab) {
-        for_each_strip(tile, slab, [&](int, const Strip& strip) {
-          gemm_.epilogue.prefetch(strip);
-          __nanosleep(kPrefetchPause);
-        });
-      }
+      for (int slab = 0; slab < kTileSlabs; ++slab) prefetch(tile, slab);
       tile = following;
     }
+  }
+
+  __device__ __forceinline__ void prefetch(const Tile& tile, int slab) const {
+    for_each_strip(tile, slab, [&](int, const Strip& strip) { gemm_.epilogue.prefetch(strip); });
   }
 
   template <class Visitor>

@@ -62,7 +62,9 @@ struct ColumnwiseBlocks {
   struct Staged {
     StagedBlock slabs[kTileSlabs];
 
-    [[nodiscard]] __device__ const Box& box(int first) const { return slabs[first / kSlabBoxes].box(0); }
+    [[nodiscard]] __device__ const Box& box(int first) const {
+      return slabs[first / kSlabBoxes].box(0);
+    }
 
     [[nodiscard]] __device__ SlabScales scales_of_slab(int first_box) const {
       const float* scales = slabs[first_box / kSlabBoxes].block.scales;
@@ -159,7 +161,8 @@ class ScaledWeights {
       }
     }
     if (lane_index() < kTileBoxes) {
-      copy_word(&staged.scales[lane_index()], places.own.scales + step * first_scales_.column_stride);
+      copy_word(&staged.scales[lane_index()],
+                places.own.scales + step * first_scales_.column_stride);
       full.arrive_after_words();
     }
   }

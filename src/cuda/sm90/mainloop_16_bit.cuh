@@ -29,7 +29,8 @@ struct Mainloop16Bit {
   static constexpr int kMultiplierRegisters = 192;
   static constexpr bool kHasClaimerWarp = false;
   // The stages in flight cover either claiming a tile or starting on it, but not both at once. So
-  // the next tile is claimed this many steps before the end, which is still late enough for balance.
+  // the next tile is claimed this many steps before the end, which is still late enough for
+  // balance.
   static constexpr int kClaimAhead = 2 * kStages;
 
   using Place = typename B::Place;
@@ -38,7 +39,8 @@ struct Mainloop16Bit {
   B b;
 
   __device__ __forceinline__ void fetch(Stage& stage, Barrier& full, const Tile& tile,
-                                        const Places<Place>& places, int part, int step, int rank) const {
+                                        const Places<Place>& places, int part, int step,
+                                        int rank) const {
     if (!elect_one()) return;
     const int depth = step * kStepDepth;
 #pragma unroll
@@ -59,8 +61,8 @@ struct Mainloop16Bit {
   template <int kBoxes, class Idle>
   static __device__ __forceinline__ void multiply(Accumulators& sums,
                                                   SharedStorage<Mainloop16Bit>& shared,
-                                                  Cursor<kStages>& position, int warp, int steps, bool /*both_groups*/,
-                                                  Idle while_mmas_run) {
+                                                  Cursor<kStages>& position, int warp, int steps,
+                                                  bool /*both_groups*/, Idle while_mmas_run) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const Stage& stage = shared.stages[position.slot()];

@@ -80,8 +80,8 @@ struct MainloopFp8 {
           close_mma_group();
           if (both_groups) turns.pass();
         };
-        // Shared memory is slow to answer, so it is asked while the MMAs run. Where scales are many,
-        // it is asked even earlier, during the previous promotion.
+        // Shared memory is slow to answer, so it is asked while the MMAs run. Where scales are
+        // many, it is asked even earlier, during the previous promotion.
         if constexpr (!B::kHasManyScales) start_mmas();
         const float2 line_scales = stage.a.line_scales(warp);
         const auto column_scales = stage.b.scales_of_slab(box);
@@ -92,15 +92,15 @@ struct MainloopFp8 {
         pin(product);
 
         if (is_last && !B::kHasManyScales) shared.ring.release(slot);
-        promote<decltype(is_first)::value>(&sums.values[box * Accumulators::kPerBox], product, line_scales,
-                            column_scales);
+        promote<decltype(is_first)::value>(&sums.values[box * Accumulators::kPerBox], product,
+                                           line_scales, column_scales);
         if (is_last && B::kHasManyScales) {
           __syncwarp();
           shared.ring.release(slot);
         }
       }
     };
-    sums = {};
+    sums = {};  // for the boxes past kBoxes
     step(std::true_type{});
 #pragma unroll 1
     while (--steps > 0) step(std::false_type{});

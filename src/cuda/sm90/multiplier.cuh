@@ -48,7 +48,8 @@ class Multiplier {
   __device__ __forceinline__ void multiply(Accumulators& sums, const Tile& tile) {
     const int steps = gemm_.mainloop.b.depth_parts() * ceil_div(tile.depth, Mainloop::kStepDepth);
     const bool has_lines = tile.has_any_line(warp_ / kGroupWarps * kBoxSize, kBoxSize);
-    multiply(sums, steps, tile.has_any_line(kBoxSize, kBoxSize), has_lines && steps > 0 ? gemm_.boxes.live_boxes(tile) : 0);
+    multiply(sums, steps, tile.has_any_line(kBoxSize, kBoxSize),
+             has_lines && steps > 0 ? gemm_.boxes.live_boxes(tile) : 0);
   }
 
   __device__ __forceinline__ void finish(Accumulators& sums, const Tile& tile) {
@@ -68,7 +69,8 @@ class Multiplier {
 
   // Ragged edges get narrower MMAs or none, so padding costs little time.
   template <int kBoxes = kTileBoxes>
-  __device__ __forceinline__ void multiply(Accumulators& sums, int steps, bool both_groups, int boxes) {
+  __device__ __forceinline__ void multiply(Accumulators& sums, int steps, bool both_groups,
+                                           int boxes) {
     constexpr int kNarrower = kBoxes - Mainloop::kNarrowestBoxes;
     if constexpr (kBoxes == 0) {
       skip(steps);
