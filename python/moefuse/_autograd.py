@@ -132,39 +132,38 @@ def _spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
     return [next(remaining) if is_wanted else None for is_wanted in wanted]
 
 
-class _Weight(NamedTuple):
-    """What the backward pass must know of one weight's leaves."""
+def _open(manager: WeightManager, leaves: Weights, dtype: torch.dtype) -> tuple[Weights, Weights]:
+    """The tensors of a weight to read, and those to keep."""
+    if quantized := _layouts.quantized_count(leaves):
+        return leaves[:quantized], [*leaves[:quantized], *manager.for_sink(leaves[quantized:])]
+    return manager.for_forward(leaves, dtype)
 
-    manager: WeightManager
-    quantized: int  # this many lead, and have no gradient
-    others: int
-    is_packed: bool
 
-    def for_backward(self, kept: Weights, dtype: torch.dtype) -> Weights:
-        return kept[: self.quantized] if self.quantized else self.manager.for_backward(kept, dtype)
+class _Weight:
+    """One weight in the backward pass. `rank` is that of its last leaf."""
 
-    def gradients(self, packed: Tensor | None, sink: Sink | None, *operands: Tensor) -> Gradients:
-        """One for each leaf: from the sink if there is one, and else from `packed`."""
+    def __init__(
+        self, manager: WeightManager, kept: Weights, needs: Sequence[bool], rank: int
+    ) -> None:
+        self.quantized = _layouts.quantized_count(kept)  # this many leaves lead, without gradients
+        self.others, self.is_packed = len(needs) - self.quantized, rank != 2
+        self.manager, self.kept = manager, kept
+        self.sink = manager.open_sink(kept) if any(needs) else None
+        self.needs_gradient = any(needs) and self.sink is None  # from the layer itself
+
+    def to_read(self, dtype: torch.dtype) -> Weights:
+        if self.quantized:
+            return self.kept[: self.quantized]
+        return self.manager.for_backward(self.kept, dtype)
+
+    def gradients(self, packed: Tensor | None, *sink_operands: Tensor) -> Gradients:
+        """One for each leaf."""
         others: Gradients = [None] * self.others
-        if sink is not None:
-            others = sink(*operands)
+        if self.sink is not None:
+            others = self.sink(*sink_operands)
         elif packed is not None:
             others = [packed] if self.is_packed else packed.unbind()
         return [*[None] * self.quantized, *others]
-
-
-def _open(
-    manager: WeightManager, leaves: Weights, dtype: torch.dtype
-) -> tuple[_Weight, Weights, Weights]:
-    """Also returns the tensors to read, and those to keep."""
-    quantized = _layouts.quantized_count(leaves)
-    read, others = leaves[:quantized], leaves[quantized:]
-    weight = _Weight(
-        manager, quantized, len(others), len(others) > 0 and _layouts.is_packed(others)
-    )
-    if quantized:
-        return weight, read, [*read, *manager.for_sink(others)]
-    return weight, *manager.for_forward(leaves, dtype)
 
 
 def _keep(ctx: Any, by_products: Sequence[Tensor], *others: Tensor | None) -> None:
@@ -187,7 +186,8 @@ class GroupedLinear(torch.autograd.Function):
         *leaves: Tensor,
     ) -> Any:
         keep_x, recipe, options = ctx.call = call
-        ctx.weight, w, kept = _open(options.first, list(leaves), x.dtype)
+        ctx.rank = leaves[-1].ndim
+        w, kept = _open(options.first, list(leaves), x.dtype)
         tensors = x, counts, bias, bias_scale
         inputs = keep_x, *tensors, w, recipe
         if options.output is None:
@@ -202,15 +202,15 @@ class GroupedLinear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
-        (_keep_x, recipe, options), weight = ctx.call, ctx.weight
+        _keep_x, recipe, options = ctx.call
         x, counts, bias, bias_scale, *kept = ctx.saved_tensors
         _call, needs_dx, _counts, needs_dbias, needs_dscale, *needs_dw = ctx.needs_input_grad
-        sink = weight.manager.open_sink(kept) if any(needs_dw) else None
-        w = weight.for_backward(kept, dy.dtype)
-        dy = dy if sink is None else _for_two_calls(dy)
+        weight = _Weight(options.first, kept, needs_dw, ctx.rank)
+        w, has_sink = weight.to_read(dy.dtype), weight.sink is not None
+        dy = _for_two_calls(dy) if has_sink else dy
 
-        wanted = [needs_dx, needs_dbias, needs_dscale, any(needs_dw) and sink is None]
-        wanted += [recipe != 0 and sink is not None]
+        wanted = [needs_dx, needs_dbias, needs_dscale, weight.needs_gradient]
+        wanted += [recipe != 0 and has_sink]
         results = _backward(
             _operators.grouped_linear_backward,
             _passes.linear_backward,
@@ -218,7 +218,7 @@ class GroupedLinear(torch.autograd.Function):
             *(dy, wanted, x, counts, bias, bias_scale, w, recipe),
         )
         dx, dbias, dscale, dw, dy_blocks = _spread(results, wanted)
-        dws = weight.gradients(dw, sink, x, dy_blocks if recipe else dy, counts)
+        dws = weight.gradients(dw, x, dy_blocks if recipe else dy, counts)
         return None, dx, None, dbias, dscale, *dws
 
 
@@ -246,9 +246,10 @@ class GroupedMlp(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
         keeps, leaves, settings, (first, second, output, _) = ctx.call = call
         (x, *others), w1, w1_up, w2 = _split(tensors, (6, *leaves))
-        weight1, w1, kept1 = _open(first, w1, x.dtype)
-        weight_up, w1_up, kept_up = _open(BY_AUTOGRAD, w1_up, x.dtype)
-        weight2, w2, kept2 = _open(second, w2, x.dtype)
+        ctx.ranks, dtype = (w1[-1].ndim, w1_up[-1].ndim if w1_up else 0, w2[-1].ndim), x.dtype
+        w1, kept1 = _open(first, w1, dtype)
+        w1_up, kept_up = _open(BY_AUTOGRAD, w1_up, dtype) if w1_up else ([], [])
+        w2, kept2 = _open(second, w2, dtype)
         inputs: Any = *keeps, x, *others, w1, w1_up, w2, *settings
         if output is None:
             results = _kernel_or_operator(_operators.grouped_mlp, _passes.mlp, tensors)(*inputs)
@@ -257,7 +258,6 @@ class GroupedMlp(torch.autograd.Function):
 
         recipe, z = settings[0], results[1]
         _keep(ctx, results[1:], z, results[-1] if recipe else x, *others, *kept1, *kept_up, *kept2)
-        ctx.weights = weight1, weight_up, weight2
         ctx.kept_sizes = len(kept1), len(kept_up), len(kept2)
         return tuple(results)
 
@@ -266,21 +266,21 @@ class GroupedMlp(torch.autograd.Function):
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
         _keeps, leaves, settings, (first, second, _output, grad_input) = ctx.call
-        (weight1, weight_up, weight2), recipe = ctx.weights, settings[0]
-        (z,), others, kept1, w1_up, kept2 = _split(ctx.saved_tensors, (1, 6, *ctx.kept_sizes))
-        x, counts = others[:2]
+        (z,), others, *kept = _split(ctx.saved_tensors, (1, 6, *ctx.kept_sizes))
+        (x, counts), recipe = others[:2], settings[0]
         needs, *by_leaf = _split(ctx.needs_input_grad, (7, *leaves))
         needs_dx, needs_others = needs[1], needs[3:]
-        needs_dw1, needs_dup, needs_dw2 = (any(of_weight) for of_weight in by_leaf)
-        sink2 = second.open_sink(kept2) if needs_dw2 else None
-        sink1 = first.open_sink(kept1) if needs_dw1 else None
-        w2, w1 = weight2.for_backward(kept2, dy.dtype), weight1.for_backward(kept1, dy.dtype)
-        dy = dy if sink2 is None else _for_two_calls(dy)
+        weight2 = _Weight(second, kept[2], by_leaf[2], ctx.ranks[2])
+        weight1 = _Weight(first, kept[0], by_leaf[0], ctx.ranks[0])
+        weight_up = _Weight(BY_AUTOGRAD, kept[1], by_leaf[1], ctx.ranks[1])
+        w2, w1, w1_up = weight2.to_read(dy.dtype), weight1.to_read(dy.dtype), kept[1]
+        has_sink1, has_sink2 = weight1.sink is not None, weight2.sink is not None
+        dy = _for_two_calls(dy) if has_sink2 else dy
 
         # A sink takes the operands of a weight gradient in place of the gradient.
         wanted = [needs_dx, *needs_others]
-        wanted += [needs_dw1 and sink1 is None, needs_dup, needs_dw2 and sink2 is None]
-        wanted += [sink1 is not None, sink2 is not None, recipe != 0 and sink2 is not None]
+        wanted += [weight.needs_gradient for weight in (weight1, weight_up, weight2)]
+        wanted += [has_sink1, has_sink2, recipe != 0 and has_sink2]
         results = _backward(
             _operators.grouped_mlp_backward,
             _passes.mlp_backward,
@@ -288,9 +288,9 @@ class GroupedMlp(torch.autograd.Function):
             *(dy, z, wanted, *others, w1, w1_up, w2, *settings),
         )
         dx, *other_gradients, dw1, dup, dw2, dz, h, dy_blocks = _spread(results, wanted)
-        dw2s = weight2.gradients(dw2, sink2, h, dy_blocks if recipe else dy, counts)
-        dw1s = weight1.gradients(dw1, sink1, x, dz, counts)
-        return None, dx, None, *other_gradients, *dw1s, *weight_up.gradients(dup, None), *dw2s
+        dw2s = weight2.gradients(dw2, h, dy_blocks if recipe else dy, counts)
+        dw1s = weight1.gradients(dw1, x, dz, counts)
+        return None, dx, None, *other_gradients, *dw1s, *weight_up.gradients(dup), *dw2s
 
 
 # Unless there are options, torch.compile records just the operator, and later finds its derivative.

@@ -23,8 +23,10 @@ def quantized_count(weights: Weights) -> int:
 
 
 def values_and_scales(weights: Weights) -> tuple[Weights, Tensor | None]:
-    count = quantized_count(weights) if isinstance(weights, list) else 0  # or it is imagined
-    return (weights[: count - 1], weights[count - 1]) if count else (weights, None)
+    """An imagined weight passes through."""
+    if not isinstance(weights, list) or not (count := quantized_count(weights)):
+        return weights, None
+    return weights[: count - 1], weights[count - 1]
 
 
 def is_packed(weights: Weights) -> bool:
