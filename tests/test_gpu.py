@@ -85,6 +85,7 @@ def test_streams_that_compete_for_the_gpu(gpu, route):
 
 
 @pytest.mark.large
+@torch.autograd.set_multithreading_enabled(False)  # whose thread lets go of results a moment late
 def test_memory_stays_flat_as_row_counts_change(gpu, route):
     problem = mlp_problem(gpu, torch.bfloat16, [1000, 1000]).by(route)
     problem.run()

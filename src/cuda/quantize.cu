@@ -30,27 +30,30 @@ struct Square {
   int first_row;     // within its group
   Matrix group;      // the rows of the tensor that make up its group
 
-  // The thread block's `link`-th, if it has a chain of `links` of them, one below the other.
-  static __device__ Square numbered(int columns, int link = 0, int links = 1) {
+  static __device__ Square numbered(int columns) {
     const auto index = static_cast<int>(blockIdx.x);
-    return {index / blocks_in(columns) * links + link, index % blocks_in(columns), 0, 0, {}};
-  }
-
-  // These two complete a numbered one.
-  template <class T>
-  __device__ void find_in_batch(const Plan& plan, const Matrix& x) {
-    expert = plan.find_expert([&](const ExpertStart& start) { return start.blocks <= row_block; });
-    const ExpertStart& start = plan.starts[expert];
-    const int end_row = expert < plan.experts ? plan.first_row(expert + 1) : x.rows;
-    first_row = (row_block - start.blocks) * kBlockSize;
-    group = {x.at<T>(start.rows), end_row - start.rows, x.columns, x.stride};
+    return {index / blocks_in(columns), index % blocks_in(columns), 0, 0, {}};
   }
 
   template <class T>
-  __device__ void find_in_stack(const ExpertMatrices& stack) {
-    expert = static_cast<int>(blockIdx.y);
-    first_row = row_block * kBlockSize;
-    group = stack.stored_by<T>(expert);
+  static __device__ Square of_batch(const Plan& plan, const Matrix& x) {
+    Square square = numbered(x.columns);
+    square.expert = plan.find_expert(
+        [&](const ExpertStart& start) { return start.blocks <= square.row_block; });
+    const ExpertStart& start = plan.starts[square.expert];
+    const int end_row = square.expert < plan.experts ? plan.first_row(square.expert + 1) : x.rows;
+    square.first_row = (square.row_block - start.blocks) * kBlockSize;
+    square.group = {x.at<T>(start.rows), end_row - start.rows, x.columns, x.stride};
+    return square;
+  }
+
+  template <class T>
+  static __device__ Square of_stack(const ExpertMatrices& stack) {
+    Square square = numbered(stack.stored.columns);
+    square.expert = static_cast<int>(blockIdx.y);
+    square.first_row = square.row_block * kBlockSize;
+    square.group = stack.stored_by<T>(square.expert);
+    return square;
   }
 
   [[nodiscard]] __device__ int first_column() const { return column_block * kBlockSize; }
@@ -62,14 +65,12 @@ struct QuantizedSquare : Square {
   bool is_spare;
 
   template <class T>
-  static __device__ QuantizedSquare of(const Plan& plan, const Quantization& job, int link = 0,
-                                       int links = 1) {
-    Square square = numbered(job.layout.columns, link, links);
+  static __device__ QuantizedSquare of(const Plan& plan, const Quantization& job) {
     if (!job.grouped) {
-      square.find_in_stack<T>(job.tensor);
+      const Square square = of_stack<T>(job.tensor);
       return {square, job.layout.group_of_stack(square.expert, square.group.rows), false};
     }
-    square.find_in_batch<T>(plan, job.tensor.stored);
+    const Square square = of_batch<T>(plan, job.tensor.stored);
     return {square, job.layout.group_after(plan.starts[square.expert], square.group.rows),
             square.expert == plan.experts};
   }
@@ -103,8 +104,7 @@ __device__ __forceinline__ StripOf<sizeof(T)>* stage(const Square& square, int r
 template <class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
     quantize_blocks_kernel(Plan plan, Matrix x, BlockCopies copies, bool power_of_two) {
-  Square square = Square::numbered(x.columns);
-  square.find_in_batch<T>(plan, x);
+  const Square square = Square::of_batch<T>(plan, x);
   if (square.expert == plan.experts) return;
   const auto* strips = stage<T>(square, square.group.rows);
   const auto store = [&](const BlockLines<T>& lines, const Blocks& copy) {
@@ -122,41 +122,25 @@ __device__ float largest_in_thread_block(float value) {
   return __uint_as_float(__reduce_max_sync(kAllLanes, of_warp[lane_index() % kSlabStrips]));
 }
 
-constexpr int kLanesOfLine = kBlockSize / kVectorBytes;
-
-// Eight lanes copy bytes between any addresses: whole vectors, and single bytes at the two ends.
-__device__ __forceinline__ void store_line(std::uint8_t* target, const Vector* shared, int begin,
-                                           int bytes) {
-  const int lane = lane_index() % kLanesOfLine;
-  const int head =
-      smaller(bytes, static_cast<int>(-reinterpret_cast<std::uintptr_t>(target) % kVectorBytes));
-  const int in_vectors = (bytes - head) / kVectorBytes * kVectorBytes;
-#pragma unroll 1
-  for (int first = head + lane * kVectorBytes; first < head + in_vectors; first += kBlockSize) {
-    const auto* words = reinterpret_cast<const std::uint32_t*>(shared) + (begin + first) / 4;
-    const int shift = (begin + head) % 4 * 8;
-    const auto word = [&](int i) { return __funnelshift_r(words[i], words[i + 1], shift); };
-    *reinterpret_cast<Vector*>(target + first) = {word(0), word(1), word(2), word(3)};
+// Copies up to 128 bytes to any address: whole words, and single bytes at the two ends.
+__device__ __forceinline__ void store_line(std::uint8_t* target, const Vector* shared, int bytes) {
+  const int lane = lane_index();
+  const int head = smaller(bytes, static_cast<int>(-reinterpret_cast<std::uintptr_t>(target) % 4));
+  const int words = (bytes - head) / 4;
+  if (lane < words) {
+    const auto* source = reinterpret_cast<const std::uint32_t*>(shared) + lane;
+    reinterpret_cast<std::uint32_t*>(target + head)[lane] =
+        __funnelshift_r(source[0], source[1], 8 * head);
   }
-#pragma unroll 1
-  for (int odd = lane; odd < bytes - in_vectors; odd += kLanesOfLine) {
-    const int byte = odd < head ? odd : odd + in_vectors;
-    target[byte] = reinterpret_cast<const std::uint8_t*>(shared)[begin + byte];
-  }
+  const int byte = lane < head ? lane : lane + 4 * words;
+  if (byte < bytes) target[byte] = reinterpret_cast<const std::uint8_t*>(shared)[byte];
 }
 
-// The columns of a group with any number of rows begin at any byte, and writing part of a sector
-// costs L2 far more than writing all of it. So a thread block then takes a chain of squares, and
-// each leaves the bytes past its lines' last whole sectors to the next.
-constexpr int kSectorBytes = 32;
-constexpr int kSectorVectors = kSectorBytes / kVectorBytes;
-constexpr int kChainLinks = 4;
-
-template <class T, int kLinks>
-__device__ __forceinline__ void quantize_square(const Plan& plan, const Quantization& job,
-                                                bool power_of_two, int link) {
+template <class T>
+__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    quantize_tensor_kernel(Plan plan, Quantization job, bool power_of_two) {
   using Lines = BlockLines<T>;
-  const auto square = QuantizedSquare::of<T>(plan, job, link, kLinks);
+  const auto square = QuantizedSquare::of<T>(plan, job);
   if (square.first_row >= square.group.rows) return;
   auto* strips = stage<T>(square, square.is_spare ? 0 : square.group.rows);
   auto& own_strip = strips[warp_index()];
@@ -187,13 +171,14 @@ __device__ __forceinline__ void quantize_square(const Plan& plan, const Quantiza
     }
   }
 
-  // Lines of whole sectors are stored from registers. The others take another trip through shared
-  // memory, where they follow the last sector's worth of the previous link.
+  // Lines of a whole number of vectors are stored from registers. The others, such as the columns
+  // of an expert with any count, begin at any byte, and take another trip through shared memory.
+  // That is a quarter slower. Wider stores do not help, nor does passing each line's odd bytes on
+  // to the square below.
   const auto line_at = [&](int line) {
     return job.values + layout.value_index(group, first_line + line, first_depth);
   };
-  const bool is_aligned = std::is_same_v<T, Float8> ||  // only a layer's weights are E4M3 already
-                          (group.first_value | layout.depth(group)) % kSectorBytes == 0;
+  const bool is_aligned = (group.first_value | layout.depth(group)) % kVectorBytes == 0;
   if (!is_aligned) __syncthreads();
 #pragma unroll
   for (int i = 0; i < Lines::kLines; ++i) {
@@ -201,8 +186,7 @@ __device__ __forceinline__ void quantize_square(const Plan& plan, const Quantiza
     for (int chunk = 0; chunk < Lines::kChunks; ++chunk) {
       const Vector values = lines.cast(i, chunk, multipliers[i]);
       if (!is_aligned) {
-        own_strip.vectors[Lines::line(i)][(kSectorBytes + Lines::depth(chunk)) / kVectorBytes] =
-            values;
+        own_strip.vectors[Lines::line(i)][Lines::depth(chunk) / kVectorBytes] = values;
       } else if (Lines::line(i) < live_lines && Lines::depth(chunk) < live_depth) {
         *reinterpret_cast<Vector*>(line_at(Lines::line(i)) + Lines::depth(chunk)) = values;
       }
@@ -210,34 +194,9 @@ __device__ __forceinline__ void quantize_square(const Plan& plan, const Quantiza
   }
   if (is_aligned) return;
   __syncwarp();
-  if constexpr (kLinks > 1) {
-    __shared__ Vector carried[kThreads];
-    Vector* vectors =
-        &own_strip.vectors[lane_index() / kSectorVectors][lane_index() % kSectorVectors];
-    vectors[0] = carried[threadIdx.x];
-    carried[threadIdx.x] = vectors[kLanesOfLine];
-    __syncwarp();
-  }
-  const bool follows = link > 0 && first_depth > 0;
-  const bool is_followed = link + 1 < kLinks && first_depth + kBlockSize < layout.depth(group);
-#pragma unroll 1
-  for (int line = lane_index() / kLanesOfLine; line < smaller(kStripLines, live_lines);
-       line += kWarpSize / kLanesOfLine) {
-    const auto past_sector =
-        static_cast<int>(reinterpret_cast<std::uintptr_t>(line_at(line)) % kSectorBytes);
-    const int begin = follows ? -past_sector : 0;
-    const int end = is_followed ? kBlockSize - past_sector : live_depth;
-    store_line(line_at(line) + begin, own_strip.vectors[line], kSectorBytes + begin, end - begin);
-  }
-}
-
-template <class T, int kLinks>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
-    quantize_tensor_kernel(Plan plan, Quantization job, bool power_of_two) {
-#pragma unroll 1
-  for (int link = 0; link < kLinks; ++link) {
-    if (link > 0) __syncthreads();
-    quantize_square<T, kLinks>(plan, job, power_of_two, link);
+#pragma unroll 4
+  for (int line = 0; line < smaller(kStripLines, live_lines); ++line) {
+    store_line(line_at(line), own_strip.vectors[line], live_depth);
   }
 }
 
@@ -254,25 +213,17 @@ __global__ void dequantize_kernel(Plan plan, Quantization job) {
   }
 }
 
-dim3 chains_of(const Plan& plan, const Quantization& job, int links) {
+dim3 squares_of(const Plan& plan, const Quantization& job) {
   const Matrix& matrix = job.tensor.stored;
   // The spare rows are one more group.
   const int row_blocks =
       job.grouped ? most_row_blocks(matrix.rows, plan.experts + 1) : blocks_in(matrix.rows);
-  return {static_cast<unsigned>(ceil_div(row_blocks, links) * blocks_in(matrix.columns)),
+  return {static_cast<unsigned>(row_blocks * blocks_in(matrix.columns)),
           static_cast<unsigned>(job.tensor.experts)};
 }
 
 template <class T>
 constexpr std::size_t kStagedBytes = kSlabStrips * sizeof(StripOf<sizeof(T)>);
-
-template <class T, int kLinks>
-void launch_chains(const Call& call, const Quantization& job) {
-  constexpr auto kKernel = quantize_tensor_kernel<T, kLinks>;
-  if constexpr (std::is_same_v<T, float>) allow_shared_bytes(kKernel, kStagedBytes<T>);
-  launch(kKernel, {chains_of(call.plan, job, kLinks), kThreads, kStagedBytes<T>}, call.queue,
-         call.plan, job, call.power_of_two);
-}
 
 }  // namespace
 
@@ -286,19 +237,21 @@ void quantize(const Call& call, const Matrix& x, const BlockCopies& copies) {
 }
 
 void quantize(const Call& call, const Quantization& job) {
-  if (job.dtype == DType::kFloat8) return launch_chains<Float8, 1>(call, job);
-  const bool has_odd_columns =
-      job.layout.columnwise && (job.grouped || job.tensor.stored.rows % kSectorBytes != 0);
   const auto launch_for = [&](auto element) {
     using T = decltype(element);
-    has_odd_columns ? launch_chains<T, kChainLinks>(call, job) : launch_chains<T, 1>(call, job);
+    if constexpr (std::is_same_v<T, float>) {
+      allow_shared_bytes(quantize_tensor_kernel<T>, kStagedBytes<T>);
+    }
+    launch(quantize_tensor_kernel<T>, {squares_of(call.plan, job), kThreads, kStagedBytes<T>},
+           call.queue, call.plan, job, call.power_of_two);
   };
+  if (job.dtype == DType::kFloat8) return launch_for(Float8{});
   if (job.dtype == DType::kFloat32) return launch_for(float{});
   visit_element(job.dtype, launch_for);
 }
 
 void dequantize(const Call& call, const Quantization& job) {
-  launch(dequantize_kernel, {chains_of(call.plan, job, 1), kThreads}, call.queue, call.plan, job);
+  launch(dequantize_kernel, {squares_of(call.plan, job), kThreads}, call.queue, call.plan, job);
 }
 
 }  // namespace moefuse::cuda
