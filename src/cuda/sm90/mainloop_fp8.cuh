@@ -71,6 +71,10 @@ struct MainloopFp8 {
       const Stage& stage = shared.stages[slot];
       if (!is_full) shared.ring.wait_until_full(position);
       position.advance();
+      const auto release = [&] {
+        __syncwarp();  // every lane has read its scales
+        shared.ring.release(slot);
+      };
 #pragma unroll
       for (int box = 0; box < kBoxes; box += kSlabBoxes) {
         const auto start_mmas = [&] {
@@ -91,13 +95,10 @@ struct MainloopFp8 {
         wait_for_mma_groups<0>();
         pin(product);
 
-        if (is_last && !B::kHasManyScales) shared.ring.release(slot);
+        if (is_last && !B::kHasManyScales) release();
         promote<decltype(is_first)::value>(&sums.values[box * Accumulators::kPerBox], product,
                                            line_scales, column_scales);
-        if (is_last && B::kHasManyScales) {
-          __syncwarp();
-          shared.ring.release(slot);
-        }
+        if (is_last && B::kHasManyScales) release();
       }
     };
     sums = {};  // for the boxes past kBoxes
