@@ -202,3 +202,9 @@ def test_a_width_that_the_recipe_cannot_take(device, hidden, width, message):
     problem = mlp_problem(device, torch.bfloat16, [8], hidden, width).under(FP8Block())
     with pytest.raises(ValueError, match=f"{message} to be a multiple of 32 .* FP8 .* got 72"):
         problem.forward()
+
+
+@pytest.mark.parametrize("make", [linear_problem, mlp_problem])
+def test_counts_of_the_wrong_length_are_named(make):
+    with pytest.raises(ValueError, match=r"counts: expected shape \[E\] = \[1\], got \[2\]"):
+        make("cpu", torch.bfloat16, [8]).under(FP8Block()).run([4, 4])

@@ -104,9 +104,9 @@ LinearArguments::LinearArguments(const moefuse_linear& source)
   out_.size = reader_.width(w, 1, "out");
   layer_ = {reader_.matrix(x, reader_.rows(), in_),
             reader_.weights(w, {"w_scales", source.w_scales}, experts_, out_, in_),
-            read_bias(reader_, {"bias", source.bias}, source.bias_scale, experts_, out_),
-            reader_.blocks({"x_blocks", source.x_blocks}, experts_, in_.size)};
+            read_bias(reader_, {"bias", source.bias}, source.bias_scale, experts_, out_)};
   batch_ = reader_.batch(source.counts, experts_);
+  layer_.x_columnwise = reader_.blocks({"x_blocks", source.x_blocks}, experts_, in_.size);
 }
 
 Matrix LinearArguments::output(const Argument& argument) const {
@@ -214,7 +214,6 @@ MlpArguments::MlpArguments(const moefuse_mlp& source)
   layer_.w2 = reader_.weights(w2, {"w2_scales", source.w2_scales}, experts_, hidden_, expert_size_);
   layer_.b2 = read_bias(reader_, {"b2", source.b2}, source.bias_scale, experts_, hidden_);
   layer_.fc1.x = reader_.matrix(x, reader_.rows(), hidden_);
-  layer_.fc1.x_columnwise = reader_.blocks({"x_blocks", source.x_blocks}, experts_, hidden_.size);
   const Weights first =
       reader_.weights(w1, {"w1_scales", source.w1_scales}, experts_, w1_rows_, hidden_);
   const Weights up =
@@ -226,6 +225,8 @@ MlpArguments::MlpArguments(const moefuse_mlp& source)
                        read_gate_layout(function, source.activation.interleave, expert_size_.size),
                        reader_.row_scalars({"probs", source.probs})};
   batch_ = reader_.batch(source.counts, experts_);
+  // Last, as a caller sizes it by the others, whose faults are the ones to report.
+  layer_.fc1.x_columnwise = reader_.blocks({"x_blocks", source.x_blocks}, experts_, hidden_.size);
 }
 
 Matrix MlpArguments::output(const Argument& argument) const {
