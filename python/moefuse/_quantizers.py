@@ -5,6 +5,7 @@ A tensor is a stack of matrices here, and its data and scales are flat.
 
 import math
 from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -24,9 +25,15 @@ def blocks_in(size: int) -> int:
     return (size + BLOCK_SIZE - 1) // BLOCK_SIZE
 
 
+def _most_groups(rows: int, experts: int) -> int:
+    """How many experts can have a row. It is symbolic if `rows` is."""
+    smaller: Any = torch.sym_min(rows, experts)
+    return cast(int, smaller)
+
+
 def most_row_blocks(rows: int, experts: int) -> int:
     """Enough for any counts."""
-    return (rows + (BLOCK_SIZE - 1) * torch.sym_min(rows, experts)) // BLOCK_SIZE  # type: ignore[no-any-return]
+    return (rows + (BLOCK_SIZE - 1) * _most_groups(rows, experts)) // BLOCK_SIZE
 
 
 def _round_up(size: int, step: int) -> int:
@@ -46,7 +53,7 @@ def scales_shape(
     if square != columnwise:
         inner = blocks_in(columns) if square else columns
         return (row_blocks * _round_up(inner, _SCALE_ROW_MULTIPLE),)
-    padding = (_SCALE_ROW_MULTIPLE - 1) * torch.sym_min(rows, counts.numel())
+    padding = (_SCALE_ROW_MULTIPLE - 1) * _most_groups(rows, counts.numel())
     return (blocks_in(columns) * ((row_blocks if square else rows) + padding),)
 
 
