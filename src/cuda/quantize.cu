@@ -138,6 +138,7 @@ __device__ __forceinline__ void store_line(std::uint8_t* target, const Vector* s
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+    // NOLINTNEXTLINE(readability-function-cognitive-complexity): its loops are all unrolled
     quantize_tensor_kernel(Plan plan, Quantization job, bool power_of_two) {
   using Lines = BlockLines<T>;
   const auto square = QuantizedSquare::of<T>(plan, job);
@@ -245,9 +246,13 @@ void quantize(const Call& call, const Quantization& job) {
     launch(quantize_tensor_kernel<T>, {squares_of(call.plan, job), kThreads, kStagedBytes<T>},
            call.queue, call.plan, job, call.power_of_two);
   };
-  if (job.dtype == DType::kFloat8) return launch_for(Float8{});
-  if (job.dtype == DType::kFloat32) return launch_for(float{});
-  visit_element(job.dtype, launch_for);
+  if (job.dtype == DType::kFloat8) {
+    launch_for(Float8{});
+  } else if (job.dtype == DType::kFloat32) {
+    launch_for(float{});
+  } else {
+    visit_element(job.dtype, launch_for);
+  }
 }
 
 void dequantize(const Call& call, const Quantization& job) {

@@ -72,7 +72,7 @@ struct Strip {
 
   // Called by a whole warp.
   __device__ void prefetch_scales(const RowScalars& scales) const {
-    const std::int64_t offset = (origin + lane_index()) * scales.stride * size_of(scales.dtype);
+    const std::size_t offset = (origin + lane_index()) * scales.stride * size_of(scales.dtype);
     prefetch_to_l2_if(scales && has_line(lane_index()), static_cast<char*>(scales.data) + offset);
   }
 

@@ -93,7 +93,8 @@ struct ColumnwiseBlocks {
     if (!elect_one()) return;
 #pragma unroll
     for (int slab = 0; slab < kTileSlabs; ++slab) {
-      const Block& block = blocks.at(tile.row_block + step, places.of_box[slab * kSlabBoxes]);
+      const int box = slab * kSlabBoxes;
+      const Block& block = blocks.at(tile.row_block + step, places.of_box[box]);
       if (!tile.shares_boxes) {
         load_array(&staged.slabs[slab], block, full);
       } else if (slab == rank) {
@@ -155,7 +156,7 @@ class ScaledWeights {
     if (elect_one()) {
 #pragma unroll
       for (int box = 0; box < kTileBoxes; ++box) {
-        const int4 at = values_.locate(tile, places.of_box[box].values, step * kBoxSize);
+        const int4 at = Values::locate(tile, places.of_box[box].values, step * kBoxSize);
         load_right_box(&staged.boxes[box], values_.map, at, full, tile.shares_boxes,
                        box % kPairSize == rank);
       }
@@ -168,6 +169,8 @@ class ScaledWeights {
   }
 
  private:
+  using Values = ExpertWeights<Contiguous::kDepth>;
+
   // To TMA, two values are one 16-bit element, so the maps and boxes of operands.cuh serve.
   static Weights in_pairs(Weights weights) {
     for (ExpertMatrices& part : weights.parts) {
@@ -178,7 +181,7 @@ class ScaledWeights {
     return weights;
   }
 
-  ExpertWeights<Contiguous::kDepth> values_;
+  Values values_;
   WeightScales first_scales_;
   WeightScales second_scales_;
   int last_row_block_;

@@ -58,6 +58,7 @@ struct MainloopFp8 {
 
   // `both_groups` is false if the other warpgroup has no lines in this tile.
   template <int kBoxes, class Idle>
+  // NOLINTNEXTLINE(readability-function-cognitive-complexity): most branches are constant
   static __device__ __forceinline__ void multiply(Accumulators& sums,
                                                   SharedStorage<MainloopFp8>& shared,
                                                   Cursor<kStages>& position, int warp, int steps,
@@ -96,8 +97,9 @@ struct MainloopFp8 {
         pin(product);
 
         if (is_last && !B::kHasManyScales) release();
-        promote<decltype(is_first)::value>(&sums.values[box * Accumulators::kPerBox], product,
-                                           line_scales, column_scales);
+        const int first = box * Accumulators::kPerBox;
+        promote<decltype(is_first)::value>(&sums.values[first], product, line_scales,
+                                           column_scales);
         if (is_last && B::kHasManyScales) release();
       }
     };
