@@ -66,6 +66,13 @@ def test_they_give_the_bits_of_quantizing_on_every_call(device, form, power_of_t
     assert_same_bits(run(mlp, FORMS[form], gate_up=True), mlp.by("gate-up").run())
 
 
+def test_gate_and_up_whose_scales_have_different_strides(device):
+    problem = mlp_problem(device, torch.bfloat16, COUNTS, 288, 192).under(FP8Block())
+    forms = iter([FORMS["rowwise"], FORMS["discrete"], FORMS["rowwise"]])  # gate, up and w2
+    results = run(problem, lambda *arguments: next(forms)(*arguments), gate_up=True)
+    assert_same_bits(results, problem.by("gate-up").run())
+
+
 def test_more_discrete_ones_than_a_kernel_carries(device):
     problem = mlp_problem(device, torch.bfloat16, [3] * 65, 64, 32).under(FP8Block())
     assert_same_bits(run(problem, FORMS["discrete"]), problem.run())

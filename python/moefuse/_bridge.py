@@ -54,9 +54,10 @@ class Layer:
     `query` is the library's check of that struct, and gives the size of its workspace.
     """
 
-    __slots__ = ("copies", "struct", "workspace_bytes")
+    __slots__ = ("copies", "operands", "struct", "workspace_bytes")
 
     def __init__(self, fields: Sequence[str], operands: Sequence[Operand], query: Entry) -> None:
+        self.operands = operands  # some may have been made for this layer alone
         self.copies: dict[str, Any] = {}
         size = ctypes.c_size_t()
         try:
