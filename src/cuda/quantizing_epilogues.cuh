@@ -74,9 +74,6 @@ struct QuantizingBackwardEpilogue {
   __device__ __forceinline__ void prefetch(const Strip& strip) const {
     strip.prefetch_scales(dense.probs);
     dense.prefetch(strip);
-    // All blocks get here at about the same time. In one burst they would hold up the operands.
-    constexpr unsigned kPauseNanoseconds = 600;
-    __nanosleep(kPauseNanoseconds);
   }
 
   template <class Product>

@@ -1,10 +1,12 @@
-// The three ways in which a GEMM's warps pass things to each other, all in shared memory:
+// The ways in which a GEMM's warps pass things to each other, all in shared memory:
 //
-//   TileQueue     the pair's claimer -> the warps of both blocks
+//   TileQueue     a loader of the first block -> the warps of both blocks
 //   OperandRing   loader -> multipliers
+//   LoaderRelay   one loader -> the other, where there are two
 //   StripChannel  one multiplier warp -> one finisher warp
 //
-// Each has `full` barriers, on which readers wait, and `empty` ones, on which writers do.
+// A channel with slots has `full` barriers, on which readers wait, and `empty` ones, on which
+// writers do.
 #pragma once
 
 #include <cstdint>
@@ -41,6 +43,15 @@ class Cursor {
     if constexpr ((kSlots & (kSlots - 1)) != 0) count_ = count_ == 2 * kSlots ? 0 : count_;
   }
 
+  // As that many calls of advance().
+  __device__ void skip(int slots) { count_ = (count_ + slots) % (2 * kSlots); }
+
+  [[nodiscard]] __device__ Cursor next() const {
+    Cursor later = *this;
+    later.advance();
+    return later;
+  }
+
  private:
   std::uint32_t count_ = 0;
 };
@@ -59,9 +70,10 @@ class TileQueue {
     }
   }
 
-  // One thread of the writer's block.
-  __device__ void push(Position& at, const TilePair& pair) {
+  // Called by a warp of the writer's block as a whole.
+  __device__ void push(const Position& at, const TilePair& pair) {
     empty_[at.slot()].wait(at.empty_parity());
+    if (!elect_one()) return;
 #pragma unroll
     for (int rank = 0; rank < kPairSize; ++rank) {
       const auto words = bit_cast<Words>(pair.tiles[rank]);
@@ -70,21 +82,26 @@ class TileQueue {
       send_to(rank, &target->low, words.low, full_[at.slot()]);
       send_to(rank, &target->high, words.high, full_[at.slot()]);
     }
-    at.advance();
   }
 
-  // Stays valid until it is popped, and so need not be kept in registers.
-  [[nodiscard]] __device__ const Tile& front(const Position& at) const {
+  // A tile stays valid until it is dropped, and so need not be kept in registers.
+  [[nodiscard]] __device__ const Tile& wait_for(const Position& at) const {
     full_[at.slot()].wait(at.full_parity());
     return tiles_[at.slot()];
   }
+  [[nodiscard]] __device__ const Tile& awaited(const Position& at) const {
+    return tiles_[at.slot()];
+  }
 
-  // Called by a warp as a whole.
-  __device__ Tile pop(Position& at) {
-    const Tile tile = front(at);
+  // These two are called by a warp as a whole.
+  __device__ void drop(Position& at) {
     __syncwarp();
     if (lane_index() == 0) empty_[at.slot()].arrive_in(kWriterRank);
     at.advance();
+  }
+  __device__ Tile pop(Position& at) {
+    const Tile tile = wait_for(at);
+    drop(at);
     return tile;
   }
 
@@ -139,6 +156,19 @@ class OperandRing {
   Barrier empty_[kStages];
 };
 
+// Between two loaders that take tiles in turn. Phase t of each belongs to the block's t-th tile.
+struct LoaderRelay {
+  using Position = Cursor<1>;
+
+  Barrier nearly_loaded;  // time for the other to claim the next tile
+  Barrier loaded;         // the ring is the other's
+
+  __device__ void init() {
+    nearly_loaded.init(1);
+    loaded.init(1);
+  }
+};
+
 // Guards one StripBuffer. Every lane of a warp arrives, each for its own accesses.
 struct StripChannel {
   using Position = Cursor<1>;
@@ -172,19 +202,19 @@ struct Turns {
 template <class Mainloop>
 struct SharedStorage {
   using Ring = OperandRing<Mainloop::kStages>;
-  static constexpr int kFinisherWarps = kGroupWarps - (Mainloop::kHasClaimerWarp ? 2 : 1);
+  static constexpr int kFinisherWarps = kGroupWarps - Mainloop::kLoaders;
 
   typename Mainloop::Stage stages[Mainloop::kStages];
   SlabBuffer slabs[Mainloop::kSlabBuffers];
   TileQueue tiles;
   Ring ring;
   StripChannel channels[Mainloop::kSlabBuffers][kMultiplierWarps];
-  Barrier claim_requests;  // loader -> claimer, if that is a warp of its own
+  LoaderRelay relay;
 
   __device__ void init() {
     static_assert(sizeof(SharedStorage) <= std::size_t{227} * 1024, "Hopper's limit for one block");
-    tiles.init(kMultiplierWarps + kFinisherWarps + 1);
-    claim_requests.init(1);
+    tiles.init(kBlockWarps);
+    relay.init();
     ring.init(Mainloop::kLoaderArrivals);
     for (auto& of_buffer : channels) {
       for (StripChannel& channel : of_buffer) channel.init();

@@ -1,6 +1,6 @@
 // Where an FP8 GEMM's operands and their scales come from. As in operands.cuh, a right operand
 // first turns each of a tile's columns into a `place`. Columns past the output's end still load
-// something, as a stage always counts the same bytes.
+// something, as a stage always counts the same bytes. One thread calls fetch().
 //
 // A right operand's `Staged` is one step of it in shared memory. Its scales_of_slab() has
 // of_sixteen(column): the scales of this thread's four among 16 columns of the slab.
@@ -48,14 +48,16 @@ struct RowwiseBlocks {
 struct ColumnwiseBlocks {
   using Place = int;  // a column of blocks
 
-  // A slab's scales would take 32 registers. So half are read while its MMAs run, and the others
-  // into the registers that promotion sets free.
+  // A slab's scales would take 32 registers. So a few are read before its MMAs, and the others into
+  // the registers that promotion sets free.
   struct SlabScales {
+    static constexpr int kEarly = 3;
+
     const float4* own;
-    float4 early[4];
+    float4 early[kEarly];
 
     [[nodiscard]] __device__ float4 of_sixteen(int column) const {
-      return column < kBoxSize ? early[column / 16] : own[column / 4];
+      return column < 16 * kEarly ? early[column / 16] : own[column / 4];
     }
   };
 
@@ -69,7 +71,7 @@ struct ColumnwiseBlocks {
     [[nodiscard]] __device__ SlabScales scales_of_slab(int first_box) const {
       const float* scales = slabs[first_box / kSlabBoxes].block.scales;
       const auto* own = reinterpret_cast<const float4*>(scales) + lane_index() % 4;
-      return {own, {own[0], own[4], own[8], own[12]}};
+      return {own, {own[0], own[4], own[8]}};
     }
   };
 
@@ -90,16 +92,14 @@ struct ColumnwiseBlocks {
 
   __device__ __forceinline__ void fetch(Staged& staged, Barrier& full, const Tile& tile,
                                         const Places<Place>& places, int step, int rank) const {
-    if (!elect_one()) return;
-#pragma unroll
-    for (int slab = 0; slab < kTileSlabs; ++slab) {
-      const int box = slab * kSlabBoxes;
-      const Block& block = blocks.at(tile.row_block + step, places.of_box[box]);
-      if (!tile.shares_boxes) {
-        load_array(&staged.slabs[slab], block, full);
-      } else if (slab == rank) {
-        load_array_for_pair(&staged.slabs[slab], block, full);
-      }
+    const Block* row = &blocks.at(tile.row_block + step, 0);
+    const Place first = places.of_box[0];
+    const Place second = places.of_box[kSlabBoxes];
+    if (tile.shares_boxes) {
+      load_array_for_pair(&staged.slabs[rank], row[rank == 0 ? first : second], full);
+    } else {
+      load_array(&staged.slabs[0], row[first], full);
+      load_array(&staged.slabs[1], row[second], full);
     }
   }
 };
@@ -153,14 +153,27 @@ class ScaledWeights {
 
   __device__ __forceinline__ void fetch(Staged& staged, Barrier& full, const Tile& tile,
                                         const Places<Place>& places, int step, int rank) const {
-    if (elect_one()) {
+    const auto at = [&](int box) {
+      return Values::locate(tile, places.of_box[box].values, step * kBoxSize);
+    };
+    // As load_right_box(), but a branch for each box would take this warp half a step.
+    if (tile.shares_boxes) {
+#pragma unroll
+      for (int box = 0; box < kTileBoxes; box += kPairSize) {
+        const int4 own = rank == 0 ? at(box) : at(box + 1);
+        load_box_for_pair(&staged.boxes[box + rank], values_.map, own, full);
+      }
+    } else {
 #pragma unroll
       for (int box = 0; box < kTileBoxes; ++box) {
-        const int4 at = Values::locate(tile, places.of_box[box].values, step * kBoxSize);
-        load_right_box(&staged.boxes[box], values_.map, at, full, tile.shares_boxes,
-                       box % kPairSize == rank);
+        load_box(&staged.boxes[box], values_.map, at(box), full);
       }
     }
+  }
+
+  // Called by the loader warp as a whole.
+  __device__ __forceinline__ void fetch_scales(Staged& staged, Barrier& full,
+                                               const Places<Place>& places, int step) const {
     if (lane_index() < kTileBoxes) {
       copy_word(&staged.scales[lane_index()],
                 places.own.scales + step * first_scales_.column_stride);

@@ -5,13 +5,13 @@
 //   8 multipliers  run WGMMA, round the product and move on to the next tile
 //   3 finishers    run the epilogue meanwhile, so that the tensor cores never wait for it
 //
-// A mainloop whose loader has no time to claim tiles gives up a finisher for that.
+// A mainloop whose loader has no time between tiles gives up a finisher for a second loader.
 //
 // A block waits only for the other block of its cluster, so any number of free SMs will do.
 //
 // What depends on the operands' type is a mainloop: the shape of a stage, how the loader fills it
 // (fetch), what the multipliers do with it (multiply), and how shared memory and registers are
-// shared out.
+// shared out. One that kLooksAhead calls look_ahead() once in a tile, while its last MMAs run.
 #pragma once
 
 #include <cstdint>
@@ -71,12 +71,11 @@ __global__ void __cluster_dims__(kPairSize) __launch_bounds__(kBlockThreads, 1)
     Multiplier<Gemm>(gemm, shared, warp).run();
   } else {
     shrink_registers_to<kOtherRegisters>();
-    if (warp < kMultiplierWarps + Gemm::Shared::kFinisherWarps) {
+    constexpr int kFirstLoader = kMultiplierWarps + Gemm::Shared::kFinisherWarps;
+    if (warp < kFirstLoader) {
       Finisher<Gemm>(gemm, shared, warp - kMultiplierWarps).run();
-    } else if (warp == kBlockWarps - 1) {
-      Loader<Gemm>(gemm, shared).run();
-    } else if constexpr (Gemm::Mainloop::kHasClaimerWarp) {
-      if (Claimer<Gemm>::is_this_thread()) Claimer<Gemm>(gemm, shared).run();
+    } else {
+      Loader<Gemm>(gemm, shared, warp - kFirstLoader).run();
     }
   }
 

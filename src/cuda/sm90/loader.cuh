@@ -10,87 +10,86 @@
 
 namespace moefuse::cuda::sm90 {
 
-// Takes work for both blocks of a cluster. It is one thread of the tile queue's writing block.
-template <class Gemm>
-class Claimer {
- public:
-  __device__ Claimer(const Gemm& gemm, typename Gemm::Shared& shared)
-      : gemm_(gemm), shared_(shared) {}
-
-  [[nodiscard]] static __device__ bool is_this_thread() {
-    return cluster_rank() == TileQueue::kWriterRank && lane_index() == 0;
-  }
-
-  // Returns whether there was any.
-  __device__ __forceinline__ bool claim() {
-    const TilePair pair = gemm_.schedule.pair(atomicAdd(gemm_.next_work, 1));
-    shared_.tiles.push(position_, pair);
-    return pair.tiles[0].exists();
-  }
-
-  // As a warp of its own, it claims whenever the loader asks.
-  __device__ __forceinline__ void run() {
-    for (Cursor<1> request; claim(); request.advance()) {
-      shared_.claim_requests.wait(request.full_parity());
-    }
-  }
-
- private:
-  const Gemm& gemm_;
-  typename Gemm::Shared& shared_;
-  TileQueue::Position position_;
-};
-
+// While one tile is loaded, the next is claimed for both blocks of the cluster. A single loader
+// does that between two steps. Two take tiles in turn, so that one claims a tile and works out
+// where its operands lie while the other keeps the ring full.
 template <class Gemm>
 class Loader {
   using Mainloop = typename Gemm::Mainloop;
+  static constexpr bool kTakesTurns = Mainloop::kLoaders == 2;
 
  public:
-  __device__ Loader(const Gemm& gemm, typename Gemm::Shared& shared)
-      : gemm_(gemm), shared_(shared), rank_(cluster_rank()), claimer_(gemm, shared) {}
+  __device__ Loader(const Gemm& gemm, typename Gemm::Shared& shared, int index)
+      : gemm_(gemm), shared_(shared), rank_(cluster_rank()), index_(index) {}
 
   __device__ __forceinline__ void run() {
-    if constexpr (!Mainloop::kHasClaimerWarp) claim();
-    TileQueue::Position next;
-    for (Tile tile; (tile = from_lane(shared_.tiles.pop(next), 0)).exists();) {
-#pragma unroll 1
-      for (int part = 0; part < gemm_.mainloop.b.depth_parts(); ++part) load(tile, part);
+    if (index_ == 0) claim();
+    for (Tile tile; (tile = from_lane(shared_.tiles.pop(next_), 0)).exists(); turn_.advance()) {
+      if (!kTakesTurns || turn_.full_parity() == index_) {
+        load(tile);
+      } else {
+        stand_by(tile);
+      }
     }
   }
 
  private:
+  [[nodiscard]] __device__ int parts() const { return gemm_.mainloop.b.depth_parts(); }
+  static __device__ int steps_of_part(const Tile& tile) {
+    return ceil_div(tile.depth, Mainloop::kStepDepth);
+  }
+
+  // By the whole warp: after a wait in a single lane, ptxas keeps nothing in uniform registers.
   __device__ __forceinline__ void claim() {
-    if (Claimer<Gemm>::is_this_thread()) {
-      if constexpr (Mainloop::kHasClaimerWarp) {
-        shared_.claim_requests.arrive();
-      } else {
-        claimer_.claim();
+    if (rank_ != TileQueue::kWriterRank) return;
+    const int work = lane_index() == 0 ? atomicAdd(gemm_.next_work, 1) : 0;
+    shared_.tiles.push(next_, gemm_.schedule.pair(from_lane(work, 0)));
+  }
+
+  __device__ __forceinline__ void stand_by(const Tile& tile) {
+    position_.skip(parts() * steps_of_part(tile));
+    shared_.relay.nearly_loaded.wait(turn_.full_parity());
+    claim();
+  }
+
+  __device__ __forceinline__ void load(const Tile& tile) {
+#pragma unroll 1
+    for (int part = 0; part < parts(); ++part) {
+      const int column = gemm_.boxes.first_column(tile.first_box + lane_index() % kTileBoxes);
+      const Places places(gemm_.mainloop.b.place(tile, column, part));
+      const int steps = steps_of_part(tile);
+      const int claim_step = part == parts() - 1 ? larger(0, steps - Mainloop::kClaimAhead) : -1;
+      if constexpr (kTakesTurns) shared_.relay.loaded.wait(turn_.empty_parity());
+#pragma unroll 1
+      for (int step = 0;; ++step) {
+        if (step == claim_step) have_next_claimed();
+        if (step == steps) break;
+        Barrier& full = shared_.ring.start_filling(position_, Mainloop::kStageBytes);
+        gemm_.mainloop.fetch(shared_.stages[position_.slot()], full, tile, places, part, step,
+                             rank_);
+        __syncwarp();
+        position_.advance();
       }
     }
+    if (kTakesTurns && elect_one()) shared_.relay.loaded.arrive();
     __syncwarp();
   }
 
-  __device__ __forceinline__ void load(const Tile& tile, int part) {
-    const int column = gemm_.boxes.first_column(tile.first_box + lane_index() % kTileBoxes);
-    const Places places(gemm_.mainloop.b.place(tile, column, part));
-    const bool is_last_part = part == gemm_.mainloop.b.depth_parts() - 1;
-    const int steps = ceil_div(tile.depth, Mainloop::kStepDepth);
-    const int claim_step = is_last_part ? larger(0, steps - Mainloop::kClaimAhead) : -1;
-#pragma unroll 1
-    for (int step = 0;; ++step) {
-      if (step == claim_step) claim();
-      if (step == steps) return;
-      Barrier& full = shared_.ring.start_filling(position_, Mainloop::kStageBytes);
-      gemm_.mainloop.fetch(shared_.stages[position_.slot()], full, tile, places, part, step, rank_);
-      __syncwarp();
-      position_.advance();
+  __device__ __forceinline__ void have_next_claimed() {
+    if constexpr (kTakesTurns) {
+      if (elect_one()) shared_.relay.nearly_loaded.arrive();
+    } else {
+      claim();
     }
+    __syncwarp();
   }
 
   const Gemm& gemm_;
   typename Gemm::Shared& shared_;
   int rank_;
-  Claimer<Gemm> claimer_;
+  std::uint32_t index_;
+  TileQueue::Position next_;
+  LoaderRelay::Position turn_;
   Cursor<Mainloop::kStages> position_;
 };
 

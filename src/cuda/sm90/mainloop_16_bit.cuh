@@ -27,7 +27,8 @@ struct Mainloop16Bit {
   static constexpr int kLoaderArrivals = 1;
   static constexpr int kSlabBuffers = 1;
   static constexpr int kMultiplierRegisters = 192;
-  static constexpr bool kHasClaimerWarp = false;
+  static constexpr bool kLooksAhead = false;  // a held strip takes the registers for it
+  static constexpr int kLoaders = 1;
   // The stages in flight cover either claiming a tile or starting on it, but not both at once. So
   // the next tile is claimed this many steps before the end, which is still late enough for
   // balance.
@@ -58,11 +59,12 @@ struct Mainloop16Bit {
   static __device__ void begin(int /*warp*/) {}
 
   // One group of MMAs stays in flight, so each stage is released a step late.
-  template <int kBoxes, class Idle>
+  template <int kBoxes, class Idle, class LookAhead>
   static __device__ __forceinline__ void multiply(Accumulators& sums,
                                                   SharedStorage<Mainloop16Bit>& shared,
                                                   Cursor<kStages>& position, int warp, int steps,
-                                                  bool /*both_groups*/, Idle while_mmas_run) {
+                                                  bool /*both_groups*/, Idle while_mmas_run,
+                                                  LookAhead /*look_ahead*/) {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const Stage& stage = shared.stages[position.slot()];

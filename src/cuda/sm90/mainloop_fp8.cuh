@@ -5,6 +5,9 @@
 // FP32. Beside a tile's sums, the registers have room for the product of one slab. A warpgroup thus
 // waits for each of its MMAs, and promotes while the tensor cores work for the other. They must
 // take turns for that: MMAs that start together also end together.
+//
+// Waiting and promoting add up to more than the other group's MMAs take, so every further
+// instruction between them is lost time. All else is done while the group's own MMAs run.
 #pragma once
 
 #include <cstdint>
@@ -34,9 +37,11 @@ struct MainloopFp8 {
   static constexpr int kLoaderArrivals = B::kLoaderArrivals;
   static constexpr int kSlabBuffers = kTileSlabs;
   static constexpr int kMultiplierRegisters = 224;
-  // Promotion leaves other warps few cycles, and a claim then takes as long as three steps.
-  static constexpr bool kHasClaimerWarp = true;
-  static constexpr int kClaimAhead = 12;  // steps, in which an epilogue's inputs are prefetched too
+  static constexpr bool kLooksAhead = true;
+  // Promotion leaves other warps few cycles, and preparing a tile takes longer than the ring lasts.
+  static constexpr int kLoaders = 2;
+  // In steps. An epilogue's inputs are prefetched from then on, and any earlier is slower.
+  static constexpr int kClaimAhead = 2 * kStages;
 
   using Place = typename B::Place;
 
@@ -46,10 +51,10 @@ struct MainloopFp8 {
   __device__ __forceinline__ void fetch(Stage& stage, Barrier& full, const Tile& tile,
                                         const Places<Place>& places, int part, int step,
                                         int rank) const {
-    if (elect_one()) {
-      load_array(&stage.a, a.left_block(tile, part * blocks_in(tile.depth) + step), full);
-    }
+    if constexpr (!B::kHasManyScales) b.fetch_scales(stage.b, full, places, step);
+    if (!elect_one()) return;
     b.fetch(stage.b, full, tile, places, step, rank);
+    load_array(&stage.a, a.left_block(tile, part * blocks_in(tile.depth) + step), full);
   }
 
   static __device__ void begin(int warp) {
@@ -57,74 +62,113 @@ struct MainloopFp8 {
   }
 
   // `both_groups` is false if the other warpgroup has no lines in this tile.
-  template <int kBoxes, class Idle>
-  // NOLINTNEXTLINE(readability-function-cognitive-complexity): most branches are constant
+  template <int kBoxes, class Idle, class LookAhead>
   static __device__ __forceinline__ void multiply(Accumulators& sums,
                                                   SharedStorage<MainloopFp8>& shared,
                                                   Cursor<kStages>& position, int warp, int steps,
-                                                  bool both_groups, Idle /*while_mmas_run*/) {
-    const Turns turns{warp / kGroupWarps};
-    // One for all MMAs. Given two, ptxas overlaps them and spills.
-    BoxSums<kSlabBoxes> product{};
-    bool is_full = false;
-    const auto step = [&](auto is_first) {
-      const std::uint32_t slot = position.slot();
-      const Stage& stage = shared.stages[slot];
-      if (!is_full) shared.ring.wait_until_full(position);
-      position.advance();
-      const auto release = [&] {
-        __syncwarp();  // every lane has read its scales
-        shared.ring.release(slot);
-      };
-#pragma unroll
-      for (int box = 0; box < kBoxes; box += kSlabBoxes) {
-        const auto start_mmas = [&] {
-          if (both_groups) turns.wait();
-          open_mma_group();
-          start_fp8_mmas(product, stage.a.box(turns.group), stage.b.box(box));
-          close_mma_group();
-          if (both_groups) turns.pass();
-        };
-        // Shared memory is slow to answer, so it is asked while the MMAs run. Where scales are
-        // many, it is asked even earlier, during the previous promotion.
-        if constexpr (!B::kHasManyScales) start_mmas();
-        const float2 line_scales = stage.a.line_scales(warp);
-        const auto column_scales = stage.b.scales_of_slab(box);
-        if constexpr (B::kHasManyScales) start_mmas();
-        const bool is_last = box + kSlabBoxes == kBoxes;
-        if (is_last) is_full = shared.ring.is_full(position);
-        wait_for_mma_groups<0>();
-        pin(product);
-
-        if (is_last && !B::kHasManyScales) release();
-        const int first = box * Accumulators::kPerBox;
-        promote<decltype(is_first)::value>(&sums.values[first], product, line_scales,
-                                           column_scales);
-        if (is_last && B::kHasManyScales) release();
-      }
-    };
-    sums = {};  // for the boxes past kBoxes
-    step(std::true_type{});
+                                                  bool both_groups, Idle /*while_mmas_run*/,
+                                                  LookAhead look_ahead) {
+    constexpr int kLastBox = kBoxes - kSlabBoxes;
+    SlabProduct product(shared, warp, both_groups);
+    shared.ring.wait_until_full(position);
+    product.start(position.slot(), 0);
+    sums = {};
 #pragma unroll 1
-    while (--steps > 0) step(std::false_type{});
+    for (;;) {
+      if constexpr (kLastBox > 0) {
+        product.add_to(sums, 0);
+        product.start(position.slot(), kLastBox);
+      }
+      const std::uint32_t slot = position.slot();
+      position.advance();
+      if (--steps == 0) {
+        look_ahead();
+        product.add_last_to(sums, kLastBox, slot);
+        return;
+      }
+      // Waiting now holds up this stage's release, but lets many scales be read during promotion.
+      if constexpr (B::kHasManyScales) shared.ring.wait_until_full(position);
+      const bool is_full = B::kHasManyScales || shared.ring.is_full(position);
+      product.add_last_to(sums, kLastBox, slot);
+      if (!is_full) shared.ring.wait_until_full(position);
+      product.start(position.slot(), 0);
+    }
   }
 
  private:
-  template <bool kIsFirst, class ColumnScales>
-  static __device__ __forceinline__ void promote(float* sums, const BoxSums<kSlabBoxes>& product,
-                                                 float2 line_scales, const ColumnScales& scales) {
+  // A warpgroup's one product in flight, of one step and the slab that begins at `box`. Given two,
+  // ptxas overlaps them and spills.
+  class SlabProduct {
+   public:
+    __device__ SlabProduct(SharedStorage<MainloopFp8>& shared, int warp, bool both_groups)
+        : shared_(shared), warp_(warp), both_groups_(both_groups) {}
+
+    __device__ __forceinline__ void start(std::uint32_t slot, int box) {
+      const Stage& stage = shared_.stages[slot];
+      const Turns turns{warp_ / kGroupWarps};
+      const bool takes_turn = both_groups_ && box == 0;  // once a step keeps the groups apart
+      // MMAs leave shared memory time for a few scales, but would hold up many.
+      if constexpr (B::kHasManyScales) read_scales(stage, box);
+      if (takes_turn) turns.wait();
+      open_mma_group();
+      start_fp8_mmas(values_, stage.a.box(turns.group), stage.b.box(box));
+      close_mma_group();
+      if (takes_turn) turns.pass();
+      if constexpr (!B::kHasManyScales) read_scales(stage, box);
+    }
+
+    __device__ __forceinline__ void add_to(Accumulators& sums, int box) {
+      wait();
+      promote(sums, box);
+    }
+
+    // For a step's last slab. Releases the stage once nothing more is read from it.
+    __device__ __forceinline__ void add_last_to(Accumulators& sums, int box, std::uint32_t slot) {
+      wait();
+      if constexpr (!B::kHasManyScales) release(slot);
+      promote(sums, box);
+      if constexpr (B::kHasManyScales) release(slot);
+    }
+
+   private:
+    __device__ __forceinline__ void read_scales(const Stage& stage, int box) {
+      line_scales_ = stage.a.line_scales(warp_);
+      column_scales_ = stage.b.scales_of_slab(box);
+    }
+
+    __device__ __forceinline__ void wait() {
+      wait_for_mma_groups<0>();
+      pin(values_);
+    }
+
+    __device__ __forceinline__ void release(std::uint32_t slot) {
+      __syncwarp();  // every lane has read its scales
+      shared_.ring.release(slot);
+    }
+
+    __device__ __forceinline__ void promote(Accumulators& all_sums, int box) const {
+      const int offset = box * Accumulators::kPerBox;
+      float* sums = &all_sums.values[offset];
 #pragma unroll
-    for (int first = 0; first < kSlabBoxes * Accumulators::kPerBox; first += 8) {
-      const float4 of_columns = scales.of_sixteen(2 * first);
-      const float by_column[] = {of_columns.x, of_columns.y, of_columns.z, of_columns.w};
+      for (int first = 0; first < kSlabBoxes * Accumulators::kPerBox; first += 8) {
+        const float4 of_columns = column_scales_.of_sixteen(2 * first);
+        const float by_column[] = {of_columns.x, of_columns.y, of_columns.z, of_columns.w};
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float scale =
-            (i % 4 < 2 ? line_scales.x : line_scales.y) * by_column[i / 4 * 2 + i % 2];
-        sums[first + i] = fmaf(product.values[first + i], scale, kIsFirst ? 0.0F : sums[first + i]);
+        for (int i = 0; i < 8; ++i) {
+          const float scale =
+              (i % 4 < 2 ? line_scales_.x : line_scales_.y) * by_column[i / 4 * 2 + i % 2];
+          sums[first + i] = fmaf(values_.values[first + i], scale, sums[first + i]);
+        }
       }
     }
-  }
+
+    SharedStorage<MainloopFp8>& shared_;
+    int warp_;
+    bool both_groups_;
+    BoxSums<kSlabBoxes> values_{};
+    float2 line_scales_{};
+    typename B::SlabScales column_scales_{};
+  };
 };
 
 }  // namespace moefuse::cuda::sm90

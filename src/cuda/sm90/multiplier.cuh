@@ -35,24 +35,54 @@ class Multiplier {
 
   __device__ __forceinline__ void run() {
     Accumulators sums{};
-    TileQueue::Position next;
     Mainloop::begin(warp_);
-    for (const Tile* tile; (tile = &shared_.tiles.front(next))->exists();) {
-      multiply(sums, *tile);
-      finish(sums, shared_.tiles.pop(next));
+    if constexpr (Mainloop::kLooksAhead) {
+      run_looking_ahead(sums);
+    } else {
+      TileQueue::Position at;
+      for (const Tile* next; (next = &shared_.tiles.wait_for(at))->exists();) {
+        multiply(sums, share_of(*next), [] {});
+        const Tile tile = shared_.tiles.pop(at);
+        finish(sums, tile, strips_of_warp<Strips>(tile, gemm_.boxes, warp_));
+      }
     }
     writer_.send();
   }
 
  private:
-  __device__ __forceinline__ void multiply(Accumulators& sums, const Tile& tile) {
-    const int steps = gemm_.mainloop.b.depth_parts() * ceil_div(tile.depth, Mainloop::kStepDepth);
-    const bool has_lines = tile.has_any_line(warp_ / kGroupWarps * kBoxSize, kBoxSize);
-    multiply(sums, steps, tile.has_any_line(kBoxSize, kBoxSize),
-             has_lines && steps > 0 ? gemm_.boxes.live_boxes(tile) : 0);
+  // This warpgroup's work on a tile. It waits out an epilogue in one register.
+  struct Share {
+    int steps : 26;
+    int boxes : 4;
+    bool both_groups : 1;  // the other has lines too
+    bool exists : 1;
+  };
+  static_assert(kMaxRows / Mainloop::kStepDepth < 1 << 25, "steps has room for any depth");
+
+  // Shared memory is slow to answer, so what is needed between two tiles is read while the first
+  // one's last MMAs run.
+  __device__ __forceinline__ void run_looking_ahead(Accumulators& sums) {
+    TileQueue::Position at;
+    for (Share next = share_of(shared_.tiles.wait_for(at)); next.exists; shared_.tiles.drop(at)) {
+      int strips = 0;
+      multiply(sums, next, [&] {
+        const Tile tile = shared_.tiles.awaited(at);
+        next = share_of(shared_.tiles.wait_for(at.next()));
+        strips = strips_of_warp<Strips>(tile, gemm_.boxes, warp_);
+      });
+      finish(sums, shared_.tiles.awaited(at), strips);
+    }
   }
 
-  __device__ __forceinline__ void finish(Accumulators& sums, const Tile& tile) {
+  [[nodiscard]] __device__ __forceinline__ Share share_of(Tile tile) const {
+    const int steps = gemm_.mainloop.b.depth_parts() * ceil_div(tile.depth, Mainloop::kStepDepth);
+    const bool has_lines = tile.has_any_line(warp_ / kGroupWarps * kBoxSize, kBoxSize);
+    const int boxes = gemm_.boxes.live_boxes(tile);
+    return {steps, has_lines && steps > 0 ? boxes : 0, tile.has_any_line(kBoxSize, kBoxSize),
+            tile.exists()};
+  }
+
+  __device__ __forceinline__ void finish(Accumulators& sums, Tile tile, int strips) {
     if constexpr (Gemm::kFinishesWholeTiles) {
       if (gemm_.boxes.live_boxes(tile) == 0) return;
       if (gemm_.bias.values) add_bias(sums, tile);
@@ -60,7 +90,6 @@ class Multiplier {
     } else {
       // Nothing stays held for a second tile: its finisher would stop reading the tile queue.
       writer_.send();
-      const int strips = strips_of_warp<Strips>(tile, gemm_.boxes, warp_);
       if (strips == 0) return;
       if (gemm_.bias.values) add_bias(sums, tile);
       writer_.take(sums, strips);
@@ -68,18 +97,19 @@ class Multiplier {
   }
 
   // Ragged edges get narrower MMAs or none, so padding costs little time.
-  template <int kBoxes = kTileBoxes>
-  __device__ __forceinline__ void multiply(Accumulators& sums, int steps, bool both_groups,
-                                           int boxes) {
+  template <int kBoxes = kTileBoxes, class LookAhead>
+  __device__ __forceinline__ void multiply(Accumulators& sums, Share share, LookAhead look_ahead) {
     constexpr int kNarrower = kBoxes - Mainloop::kNarrowestBoxes;
     if constexpr (kBoxes == 0) {
-      skip(steps);
+      skip(share.steps);
       sums = {};  // an empty expert's weight gradient
-    } else if (boxes > kNarrower) {
-      Mainloop::template multiply<kBoxes>(sums, shared_, position_, warp_, steps, both_groups,
-                                          [&] { writer_.send_unless_busy(); });
+      look_ahead();
+    } else if (share.boxes > kNarrower) {
+      Mainloop::template multiply<kBoxes>(
+          sums, shared_, position_, warp_, share.steps, share.both_groups,
+          [&] { writer_.send_unless_busy(); }, look_ahead);
     } else {
-      multiply<kNarrower>(sums, steps, both_groups, boxes);
+      multiply<kNarrower>(sums, share, look_ahead);
     }
   }
 
