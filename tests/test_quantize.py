@@ -105,7 +105,15 @@ def test_a_nan_stays_in_its_element_and_an_infinity_shows(device, format, column
 @orientations
 @pytest.mark.parametrize("columns", [256, 72, 203])
 @pytest.mark.parametrize(
-    "counts", [[1, 0, 127, 129, 44, 528, 3, 1201, 0], [128, 256], [0, 0], [1] * 70]
+    "counts",
+    [
+        [1, 0, 127, 129, 44, 528, 3, 1201, 0],
+        [128, 256],
+        [0, 0],
+        [1] * 70,
+        [257] * 9,  # the most pairs of blocks for these rows
+        [31, 33, 62, 63, 255, 256, 287, 289, 511, 513],  # lines that end around a sector's edge
+    ],
 )
 def test_blocks_begin_anew_with_each_expert(device, format, columnwise, columns, counts):
     live = sum(counts)

@@ -122,6 +122,10 @@ __device__ __forceinline__ void store_once(uint2* target, uint2 v) {
   asm volatile("st.global.cs.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(v.x), "r"(v.y) : "memory");
 }
 
+__device__ __forceinline__ void store_once(std::uint8_t* target, std::uint32_t byte) {
+  asm volatile("st.global.cs.u8 [%0], %1;" ::"l"(target), "r"(byte));
+}
+
 __device__ __forceinline__ void prefetch_to_l2_if(bool condition, const void* source) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p prefetch.global.L2 [%1]; }" ::"r"(
                    static_cast<int>(condition)),
@@ -134,7 +138,8 @@ __device__ __forceinline__ SharedAddress address_of(const void* shared) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
 }
 
-// Starts to copy the first `bytes` of a vector to shared memory, and fills up with zeros.
+// Starts to copy the first `bytes` of a vector to shared memory, and fills up with zeros. With no
+// bytes, `source` may be any address.
 __device__ __forceinline__ void start_copy(Vector* shared, const void* source, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address_of(shared)),
                "l"(source), "r"(bytes)
