@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(moefuse VERSION 0.3.0 LANGUAGES CXX)
+project(moefuse VERSION 0.3.1 LANGUAGES CXX)
 
 set(MOEFUSE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for wherever nvcc is found")
 set(MOEFUSE_OPENBLAS_DIR "" CACHE PATH "A scipy-openblas32 folder to bundle, instead of the system's BLAS")

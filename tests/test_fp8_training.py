@@ -195,6 +195,20 @@ def test_the_report_names_the_recipe_or_its_refusal(problem, device):
     assert narrow.mlp.fusion_report().fused
 
 
+@pytest.mark.parametrize(
+    ("width", "words"),
+    [(128, None), (192, "gradient is a pass of its own"), (96, "are passes of their own")],
+)
+def test_the_report_tells_of_quantizing_that_is_not_fused(device, width, words):
+    mlp = Model(mlp_problem(device, torch.bfloat16, [8], 64, width)).mlp
+    plain = mlp.fusion_report().stages[0].reason
+    with moefuse.autocast(RECIPE):
+        (stage,) = mlp.fusion_report().stages
+    assert stage.fused
+    assert plain == moefuse.describe_device(device).reason
+    assert stage.reason == plain if words is None else words in stage.reason
+
+
 def test_operands_of_mixed_formats(device):
     x, dw = (torch.ones(*shape, device=device).bfloat16() for shape in ((8, 32), (1, 32, 32)))
     blocks, counts = x.new_zeros(1, 1, 16896, dtype=torch.uint8), torch.tensor([8])

@@ -257,6 +257,10 @@ typedef struct moefuse_mlp_gradients {
   moefuse_tensor dy_blocks; /* under a recipe only */
 } moefuse_mlp_gradients;
 
+/* Which steps of the layer's recipe its gate layout keeps out of the GEMMs, and why, or "" if none.
+ * The text lives as long as the library. */
+MOEFUSE_API moefuse_status moefuse_mlp_unfused_steps(const moefuse_mlp* layer, const char** text);
+
 MOEFUSE_API moefuse_status moefuse_mlp_forward_workspace(const moefuse_mlp* layer, size_t* bytes);
 
 /* y is [R, H]. z is [R, 2F], to be kept for the backward pass; null or absent if none follows. */

@@ -9,6 +9,7 @@ backward pass takes those for x.
 """
 
 from collections.abc import Sequence
+from ctypes import byref, c_char_p
 from typing import Any, NamedTuple
 
 import torch
@@ -200,6 +201,12 @@ def mlp_layer(*inputs: Any, x_blocks: Tensor | None = None) -> Layer:
         *(RECIPES[recipe], s1, s_up, s2, x_blocks),
     )
     return Layer(_library.MLP, operands, library.moefuse_mlp_forward_workspace)
+
+
+def mlp_unfused_steps(layer: Layer) -> str:
+    text = c_char_p()
+    _library.check(library.moefuse_mlp_unfused_steps(layer.struct, byref(text)))
+    return (text.value or b"").decode()
 
 
 def _allocate_y_and_z(keep_z: bool, *inputs: Any, y: Tensor | None = None) -> list[Tensor]:

@@ -234,6 +234,14 @@ moefuse_status moefuse_scaled_activation_backward(
   });
 }
 
+moefuse_status moefuse_mlp_unfused_steps(const moefuse_mlp* layer, const char** text) {
+  return guarded([&] {
+    const MlpArguments arguments(required(layer, "layer"));
+    required(text, "text") =
+        arguments.batch().recipe.fp8_blocks ? unfused_fp8_steps(arguments.layer()) : "";
+  });
+}
+
 moefuse_status moefuse_mlp_forward_workspace(const moefuse_mlp* layer, size_t* bytes) {
   return guarded([&] {
     const MlpArguments arguments(required(layer, "layer"));

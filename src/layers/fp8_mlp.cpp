@@ -18,6 +18,18 @@ bool fuses_dz(const Mlp& layer) { return has_whole_pieces(layer, kBlockSize); }
 
 }  // namespace
 
+const char* unfused_fp8_steps(const Mlp& layer) {
+  if (!fuses_h(layer)) {
+    return "the activation and the quantizing of h and of its gradient are passes of their own, as "
+           "the gate's run is no multiple or divisor of 64";
+  }
+  if (!fuses_dz(layer)) {
+    return "quantizing the activation's gradient is a pass of its own, as the gate's run is no "
+           "multiple or divisor of 128";
+  }
+  return "";
+}
+
 Fp8MlpForward::Fp8MlpForward(Arena& arena, const Batch& batch, const Mlp& layer)
     : layer_(layer),
       fc1_(arena, batch, layer.fc1),

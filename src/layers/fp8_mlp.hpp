@@ -13,6 +13,9 @@
 
 namespace moefuse {
 
+// What the gate's layout keeps out of the GEMMs' epilogues, and why. Empty if nothing.
+const char* unfused_fp8_steps(const Mlp& layer);
+
 class Fp8MlpForward {
  public:
   Fp8MlpForward(Arena& arena, const Batch& batch, const Mlp& layer);

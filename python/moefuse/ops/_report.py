@@ -65,23 +65,22 @@ def make_report(
             dtype = ops[0]._weights()[0].dtype
         dtype = autocast_dtype or dtype
         its_recipe = recipe if isinstance(ops[0], GroupedLinear) else None
-        refusal = (
-            machine.reason
-            if machine.kernels is None
-            else _refusal(ops, device, dtype, recipes.number(its_recipe))
-        )
-        if refusal is not None:
-            stages.append(Stage(keys, False, None, refusal, its_recipe))
+        if machine.kernels is None:
+            stages.append(Stage(keys, False, None, machine.reason, its_recipe))
+            continue
+        try:
+            unfused_steps = _ask_library(ops, device, dtype, recipes.number(its_recipe))
+        except (TypeError, ValueError) as refusal:
+            stages.append(Stage(keys, False, None, str(refusal), its_recipe))
         else:
-            reason = why_not_fused or machine.reason
+            reason = why_not_fused or unfused_steps or machine.reason
             stages.append(Stage(keys, why_not_fused is None, machine.kernels, reason, its_recipe))
     return FusionReport(tuple(stages))
 
 
-def _refusal(
-    ops: Sequence[Any], device: torch.device, dtype: torch.dtype, recipe: int
-) -> str | None:
-    """Puts a stage to the library's own check, on an empty batch."""
+def _ask_library(ops: Sequence[Any], device: torch.device, dtype: torch.dtype, recipe: int) -> str:
+    """Puts a stage to the library's own check, on an empty batch, and returns what of its recipe
+    would not be fused."""
 
     def tensor(*shape: int) -> bytes:
         return _bridge.imagined(shape, dtype, _bridge.device_number(device))
@@ -90,21 +89,18 @@ def _refusal(
         return tensor(op.num_groups, op.out_features, op.in_features)
 
     first = ops[0]
-    try:
-        if isinstance(first, ScaledActivation):
-            settings = first.activation._settings()
-            width = 8 * max(1, settings[1])  # not known before a call; this suits the interleave
-            _passes.activation_layer(tensor(0, 2 * width), None, width, *settings)
-            return None
-        x = tensor(0, first.in_features)
-        counts = torch.zeros(first.num_groups, dtype=torch.int64, device="cpu")
-        if len(ops) == 1:
-            _passes.linear_layer(x, counts, None, None, weights(first), recipe)
-        else:
-            settings = ops[1].activation._settings()
-            _passes.mlp_layer(
-                x, counts, *[None] * 4, weights(first), [], weights(ops[2]), recipe, *settings
-            )
-    except (TypeError, ValueError) as error:
-        return str(error)
-    return None
+    if isinstance(first, ScaledActivation):
+        settings = first.activation._settings()
+        width = 8 * max(1, settings[1])  # not known before a call; this suits the interleave
+        _passes.activation_layer(tensor(0, 2 * width), None, width, *settings)
+        return ""
+    x = tensor(0, first.in_features)
+    counts = torch.zeros(first.num_groups, dtype=torch.int64, device="cpu")
+    if len(ops) == 1:
+        _passes.linear_layer(x, counts, None, None, weights(first), recipe)
+        return ""
+    settings = ops[1].activation._settings()
+    layer = _passes.mlp_layer(
+        x, counts, *[None] * 4, weights(first), [], weights(ops[2]), recipe, *settings
+    )
+    return _passes.mlp_unfused_steps(layer)
