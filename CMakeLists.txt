@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
-project(moefuse VERSION 0.3.1 LANGUAGES CXX)
+project(moefuse VERSION 0.4.0 LANGUAGES CXX)
 
 set(MOEFUSE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for wherever nvcc is found")
+set(MOEFUSE_GPUS 80 89 90 100 120 CACHE STRING "The compute capabilities that get machine code")
 set(MOEFUSE_OPENBLAS_DIR "" CACHE PATH "A scipy-openblas32 folder to bundle, instead of the system's BLAS")
 option(MOEFUSE_TESTS "Build the C++ tests and the example" OFF)
 option(MOEFUSE_WERROR "Fail on compiler warnings, register spills and serialised WGMMA" OFF)
@@ -18,21 +19,28 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(moefuse SHARED
   src/api/arguments.cpp
-  src/api/entries.cpp
+  src/api/layer_entries.cpp
+  src/api/library.cpp
   src/api/quantization_arguments.cpp
+  src/api/quantization_entries.cpp
   src/api/tensor_reader.cpp
   src/cpu/backend.cpp
   src/cpu/convert.cpp
   src/cpu/factor.cpp
   src/cpu/gemms.cpp
+  src/cpu/microscale.cpp
   src/cpu/quantize.cpp
   src/cpu/rowwise.cpp
   src/cpu/sgemm.cpp
+  src/cpu/swizzle.cpp
   src/layers/fp8_linear.cpp
   src/layers/fp8_mlp.cpp
   src/layers/fp8_weights.cpp
   src/layers/grouped_linear.cpp
-  src/layers/grouped_mlp.cpp)
+  src/layers/grouped_mlp.cpp
+  src/layers/microscaled_linear.cpp
+  src/layers/microscaled_mlp.cpp
+  src/layers/microscaled_operands.cpp)
 add_library(moefuse::moefuse ALIAS moefuse)
 target_include_directories(moefuse
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>

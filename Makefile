@@ -40,6 +40,7 @@ clean:
 	rm -rf .venv build
 
 library-and-tests: TESTS := ON
+library-and-tests: .venv/cutlass
 library library-and-tests: .venv/build.installed
 	@echo "Building moefuse. The first build installs PyTorch too, and takes a few minutes."
 	$(INSTALL) --no-build-isolation --editable . -Cbuild-dir=$(BUILD) \
@@ -49,6 +50,10 @@ library library-and-tests: .venv/build.installed
 	$(INSTALL) "pip>=25.1"
 	$(INSTALL) --group $*
 	touch $@
+
+# Only for its headers, against which a test checks the layout of scales.
+.venv/cutlass: | .venv/bin/pip
+	$(INSTALL) --no-deps --target $@ "nvidia-cutlass==4.2.*"
 
 .venv/bin/pip:
 	$(PYTHON) -m venv .venv

@@ -18,25 +18,56 @@ if(NOT CMAKE_CUDA_COMPILER)
 endif()
 enable_language(CUDA)
 
-target_sources(moefuse PRIVATE
+set(shared_kernels
   src/cuda/address_table.cu
-  src/cuda/backend.cpp
+  src/cuda/expand.cu
+  src/cuda/microscale.cu
   src/cuda/plan.cu
   src/cuda/quantize.cu
   src/cuda/rowwise.cu
-  src/cuda/runtime.cpp
+  src/cuda/swizzle.cu)
+set(portable_gemms
+  src/cuda/sm80/row_gemm_bf16.cu
+  src/cuda/sm80/row_gemm_fp16.cu
+  src/cuda/sm80/weight_gemm.cu)
+set(hopper_gemms
   src/cuda/sm90/activation_backward_gemm.cu
   src/cuda/sm90/activation_gemm.cu
   src/cuda/sm90/fp8_activation_backward_gemm.cu
   src/cuda/sm90/fp8_activation_gemm.cu
   src/cuda/sm90/fp8_plain_gemms.cu
-  src/cuda/sm90/plain_gemms.cu
+  src/cuda/sm90/plain_gemms.cu)
+target_sources(moefuse PRIVATE ${hopper_gemms} ${portable_gemms} ${shared_kernels}
+  src/cuda/backend.cpp
+  src/cuda/gpu_backend.cpp
+  src/cuda/runtime.cpp
+  src/cuda/sm80/backend.cpp
+  src/cuda/sm90/backend.cpp
   src/cuda/sm90/tensor_map.cpp)
-# The target is given as a flag: CMake's own spelling of 90a would add PTX, or is not understood.
+
+# Targets are given as flags: CMake cannot spell 90a without PTX, nor targets for single files.
+#
+# The portable GEMMs all come from Ampere's PTX, so Hopper tests the very code that other chips run.
+# The shared kernels gain from instructions that came with 8.9 and 9.0. A chip without machine code
+# compiles Ampere's PTX when it loads the library.
+set(portable_targets -gencode=arch=compute_80,code=compute_80)
+set(shared_targets ${portable_targets})
+foreach(gpu IN LISTS MOEFUSE_GPUS)
+  set(ptx ${gpu})
+  if(gpu GREATER 90)
+    set(ptx 90)
+  endif()
+  list(APPEND portable_targets -gencode=arch=compute_80,code=sm_${gpu})
+  list(APPEND shared_targets -gencode=arch=compute_${ptx},code=sm_${gpu})
+endforeach()
+set_source_files_properties(${portable_gemms} PROPERTIES COMPILE_OPTIONS "${portable_targets}")
+set_source_files_properties(${shared_kernels} PROPERTIES COMPILE_OPTIONS "${shared_targets}")
+set_source_files_properties(${hopper_gemms} PROPERTIES
+  COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a;-lineinfo")
+
 set_target_properties(moefuse PROPERTIES
   CUDA_ARCHITECTURES OFF CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-target_compile_options(moefuse PRIVATE
-  "$<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_90a$<COMMA>code=sm_90a;-lineinfo;-Xfatbin=-compress-all>")
+target_compile_options(moefuse PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
 target_include_directories(moefuse SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 
 if(MOEFUSE_TRAP_ON_HANG)

@@ -4,7 +4,7 @@
 
 With --compare, a copy of the model whose experts are a plain PyTorch loop trains on the same
 batches, and both losses are printed. A GPU computes in BF16 over FP32 parameters, a CPU in FP32.
-With --recipe, a copy whose experts multiply in FP8 trains beside it too.
+With --recipe, copies whose experts multiply in FP8, MXFP8 or NVFP4 train beside it too.
 """
 
 import argparse
@@ -21,7 +21,7 @@ import moefuse
 
 BYTE_VALUES = 256
 BALANCE_WEIGHT = 0.01
-RECIPES = {"fp8": moefuse.FP8Block()}
+RECIPES = {"fp8": moefuse.FP8Block(), "mxfp8": moefuse.MXFP8(), "nvfp4": moefuse.NVFP4()}
 
 # (x, w1, w2, counts, probs) -> y, for rows sorted by expert.
 Experts = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -153,7 +153,13 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="any file; it is read as bytes")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--lines", type=int, default=10, help="how often to print the loss")
-    parser.add_argument("--recipe", choices=RECIPES, help="train under this recipe beside it")
+    parser.add_argument(
+        "--recipe",
+        action="append",
+        choices=RECIPES,
+        default=[],
+        help="train under this recipe beside it; may be repeated",
+    )
     parser.add_argument("--compare", action="store_true", help="train plain PyTorch beside it")
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
@@ -174,8 +180,8 @@ def main() -> None:
         parser.error(f"no kernels for {arguments.device}: {report.reason}; try --device cpu")
 
     field: dict[str, Experts] = {"moefuse": moefuse.grouped_mlp}
-    if arguments.recipe:
-        field[arguments.recipe] = partial(moefuse.grouped_mlp, recipe=RECIPES[arguments.recipe])
+    for name in arguments.recipe:
+        field[name] = partial(moefuse.grouped_mlp, recipe=RECIPES[name])
     if arguments.compare:
         field["pytorch"] = plain_experts
     train(text, size, torch.device(arguments.device), arguments.steps, arguments.lines, field)

@@ -13,17 +13,30 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 HAS_GPU = torch.cuda.is_available() and moefuse.describe_device("cuda").kernels is not None
-CUDA = pytest.param("cuda", marks=pytest.mark.skipif(not HAS_GPU, reason="needs a supported GPU"))
+IS_HOPPER = HAS_GPU and moefuse.describe_device("cuda").kernels == "sm90"
+GPUS = [
+    pytest.param("cuda", marks=pytest.mark.skipif(not HAS_GPU, reason="needs a supported GPU")),
+    pytest.param("cuda-portable", marks=pytest.mark.skipif(not IS_HOPPER, reason="needs Hopper")),
+]
 
 
-@pytest.fixture(scope="session", params=["cpu", CUDA])
+@pytest.fixture(scope="session", params=["cpu", *GPUS])
 def device(request):
-    return torch.device(request.param)
+    return torch.device(request.param.removesuffix("-portable"))
 
 
-@pytest.fixture(scope="session", params=[CUDA])
+@pytest.fixture(scope="session", params=GPUS)
 def gpu(request):
-    return torch.device(request.param)
+    return torch.device("cuda")
+
+
+@pytest.fixture(autouse=True)
+def portable(request):
+    """On Hopper every GPU test runs twice, the second time on the kernels of all other GPUs."""
+    parameters = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    forced = "cuda-portable" in (parameters.get("device"), parameters.get("gpu"))
+    with moefuse.force_portable_kernels(forced):
+        yield forced
 
 
 @pytest.fixture(scope="session", params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])

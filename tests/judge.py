@@ -15,9 +15,9 @@ def assert_rows_close(label, actual, expected, tolerance, least_scale=0.0):
     assert not bad, f"{label}: rows {bad[:8]} are off by {(errors / scales)[bad[:8]].tolist()}"
 
 
-def assert_matches_reference(problem, results=None, tolerance=None):
+def assert_matches_reference(problem, results=None, tolerance=None, every_rounding=False):
     results = results or problem.run()
-    expected = problem.expected()
+    expected = problem.expected(every_rounding)
     tolerance = tolerance or TOLERANCES[problem.dy.dtype]
     sizes = [*problem.counts, len(problem.dy) - sum(problem.counts)]
     for name, result in results.items():
@@ -51,6 +51,13 @@ def assert_equals_reference(problem, results=None):
             atol=0,
             msg=lambda m, n=name: f"{n}: {m}",
         )
+
+
+def assert_bits_of_unfused(problem, results):
+    """But for dprobs, whose terms the two add up in different orders."""
+    unfused = problem.by("ops unfused").run()
+    torch.testing.assert_close(results["probs"], unfused.pop("probs"), rtol=1e-4, atol=1e-4)
+    assert_same_bits(unfused, results)
 
 
 def assert_same_bits(results, others):

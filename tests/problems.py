@@ -8,6 +8,7 @@ import torch
 import moefuse
 import reference
 import reference_fp8
+import reference_microscaling
 import routes
 
 ROW_TENSORS = ("x", "probs", "bias_scale")
@@ -64,7 +65,7 @@ class Problem:
         leaves = {
             name: t.detach().cpu().double().requires_grad_() for name, t in self.tensors.items()
         }
-        product = reference.plain_product if self.recipe is None else self._fp8_product
+        product = reference.plain_product if self.recipe is None else self._rounding_product
         if self.activation is None:
             y = reference.linear(**leaves, counts=self.counts, product=product)
         else:
@@ -75,11 +76,15 @@ class Problem:
                 z_type=self.dy.dtype,
                 other_type=self.dy.dtype if every_rounding or self.recipe else torch.float64,
                 product=product,
-                w1_parts=2 if self.route.startswith("gate-up") else 1,
+                w1_parts=2
+                if self.route.startswith("gate-up") and isinstance(self.recipe, moefuse.FP8Block)
+                else 1,
             )
         return results_of(y, leaves, self.dy.cpu().double())
 
-    def _fp8_product(self, rows, weight):
+    def _rounding_product(self, rows, weight):
+        if not isinstance(self.recipe, moefuse.FP8Block):
+            return reference_microscaling.Product.apply(rows, weight, self.dy.dtype, self.recipe)
         return reference_fp8.Product.apply(rows, weight, self.dy.dtype, self.recipe.power_of_two)
 
 

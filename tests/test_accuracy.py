@@ -95,7 +95,11 @@ def test_any_mlp(device, counts, hidden, width, spare, data):
     absent = data.draw(st.sets(st.sampled_from(["probs", "b1", "b2", "bias_scale"])))
     if "b2" in absent:
         absent.add("bias_scale")
-    assert_matches_reference(problem.replace(**dict.fromkeys(absent)))
+    # In an expert of a few rows or columns, one value of z or dh can decide a row of a gradient.
+    # On a coarse grid their sums are exact, so they are rounded just as the reference rounds them.
+    for tensor in (problem.dy, *(problem.tensors[name] for name in ("x", "w1", "w2", "b1"))):
+        tensor.copy_((tensor * 128).round() / 128)
+    assert_matches_reference(problem.replace(**dict.fromkeys(absent)), every_rounding=True)
 
 
 @settings(max_examples=60)

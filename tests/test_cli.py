@@ -17,9 +17,12 @@ def run_json(capsys, *arguments):
     return json.loads(capsys.readouterr().out)
 
 
-def test_info_names_kernels_or_the_reason_for_none(capsys, device):
+def test_info_names_kernels_or_the_reason_for_none(capsys, device, portable):
     devices = run_json(capsys, "info")["devices"]
-    name, kernels = ("cpu", "blas") if device.type == "cpu" else ("cuda:0", "sm90")
+    name, kernels = "cpu", "blas"
+    if device.type == "cuda":
+        is_hopper = torch.cuda.get_device_capability() == (9, 0)
+        name, kernels = "cuda:0", "sm90" if is_hopper and not portable else "sm80"
     assert devices[name]["kernels"] == kernels
     assert len(devices) > 1
     assert all(report["reason"] for report in devices.values())

@@ -223,9 +223,9 @@ def test_files_of_format_version_1():
 
 def test_a_later_format_version_is_refused(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(moefuse.quantized, "FORMAT_VERSION", 2)
+        patch.setattr(moefuse.quantized, "FORMAT_VERSION", 3)
         file = pickle.dumps(quantize(torch.ones(8, 8), "fp8_1x128"))
-    with pytest.raises(ValueError, match="expected format version 1, got 2"):
+    with pytest.raises(ValueError, match="expected format version 2 or earlier, got 3"):
         pickle.loads(file)
 
 

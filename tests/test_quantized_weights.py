@@ -130,7 +130,7 @@ Q1, Q2 = quantize(W1, SQUARE), quantize(W2, SQUARE)
         ({"w2": quantize(W2[0], SQUARE)}, ValueError, r"w2: expected shape \[E, H, F\]"),
         ({"w2": quantize(W2, SQUARE, counts=[32, 32])}, ValueError, "w2: .* without counts"),
         ({"x": quantize(X, "fp8_1x128")}, TypeError, "x: expected a tensor, got QuantizedTensor"),
-        ({"recipe": "fp8"}, TypeError, r"recipe: expected FP8Block\(\) or None, got 'fp8'"),
+        ({"recipe": "fp8"}, TypeError, r"recipe: expected FP8Block\(\), .* or None, got 'fp8'"),
     ],
 )
 def test_bad_input_is_named(changes, error, message):

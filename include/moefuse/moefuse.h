@@ -81,24 +81,40 @@ typedef struct moefuse_context {
 
 /* ---- Recipes: in what a layer's GEMMs multiply ----
  *
- * Under MOEFUSE_FP8_BLOCK, widths are multiples of 32, and two more kinds of tensor appear.
+ * Under a recipe, widths are multiples of 32, and two more kinds of tensor appear.
  *
- * A weight may be quantized already. It is then E4M3 with strides that are multiples of 16, and its
- * scales are float32 [E, ceil(out / 128), ceil(in / 128)] with any strides. Its gradient has the
- * compute type.
+ * A weight may be quantized already, in the recipe's format. Its strides are then multiples of 16,
+ * and its gradient has the compute type.
+ *
+ *   MOEFUSE_FP8_BLOCK  E4M3, with float32 scales [E, ceil(out / 128), ceil(in / 128)] of any
+ * strides. MOEFUSE_MXFP8      E4M3, with swizzled uint8 scales: a contiguous matrix for each
+ * expert, packed or discrete. It has the shape of the unswizzled scales of the weight as that lies
+ * in memory, be they rowwise or columnwise. MOEFUSE_NVFP4      uint8, and so half as long in its
+ * contiguous dimension, along which its blocks run. Scales are as for MXFP8, and amax is float32
+ * [E].
  *
  * "Blocks" are a matrix [R, C] as a weight gradient reads it, passed from one call to a later one
- * with the same counts. They are uint8 [(R + 127 min(R, E)) / 128, ceil(C / 128),
- * MOEFUSE_BLOCK_BYTES], 16-byte aligned, with the last two dimensions contiguous. Their content is
- * private to one version of the library. */
+ * with the same counts. They are uint8 and 16-byte aligned, and their content is private to one
+ * version of the library. With B = (R + 127 min(R, E)) / 128 and W = ceil(C / 128), their shape is:
+ *
+ *   MOEFUSE_FP8_BLOCK  [B, W, MOEFUSE_BLOCK_BYTES], with the last two dimensions contiguous
+ *   MOEFUSE_MXFP8      [B W MOEFUSE_BLOCK_BYTES + 4 E]
+ *   MOEFUSE_NVFP4      [B W MOEFUSE_NVFP4_BLOCK_BYTES + 4 E] */
 
-enum moefuse_recipe_kind { MOEFUSE_NO_RECIPE = 0, MOEFUSE_FP8_BLOCK = 1 };
+enum moefuse_recipe_kind {
+  MOEFUSE_NO_RECIPE = 0,
+  MOEFUSE_FP8_BLOCK = 1,
+  MOEFUSE_MXFP8 = 2,
+  MOEFUSE_NVFP4 = 3
+};
 
-enum { MOEFUSE_BLOCK_BYTES = 16896 };
+enum { MOEFUSE_BLOCK_BYTES = 16896, MOEFUSE_NVFP4_BLOCK_BYTES = 9216 };
 
 typedef struct moefuse_recipe {
   int32_t kind;        /* a moefuse_recipe_kind */
-  int32_t fp32_scales; /* 0 makes every scale a power of two */
+  int32_t fp32_scales; /* FP8 blocks: 0 makes every scale a power of two */
+  int32_t no_hadamard; /* these two are for NVFP4 */
+  int32_t no_stochastic_rounding;
 } moefuse_recipe;
 
 /* ---- Grouped linear: y[r] = w[e] x[r] + bias_scale[r] * bias[e] ---- */
@@ -116,6 +132,10 @@ typedef struct moefuse_linear {
   /* Optional, under a recipe: blocks that the forward pass fills from x. The backward pass then
    * reads them, and of x only the shape. */
   moefuse_tensor x_blocks;
+  moefuse_tensor w_amax; /* present if w is NVFP4 */
+  /* For a backward pass that rounds stochastically: int64 [1] on the device of x, and read there.
+   * The same key gives the same bits, so give each pass a new one. */
+  moefuse_tensor random_key;
 } moefuse_linear;
 
 /* Each has the shape and dtype of its input, and strides of its own. Absent ones cost nothing. */
@@ -148,7 +168,7 @@ MOEFUSE_API moefuse_status moefuse_linear_backward(const moefuse_linear* layer,
 /* ---- A weight gradient on its own: dw[e] = the sum over its rows of dy[r] x[r]^T ----
  *
  * For one that is computed later than the rest, kept in another type, or added up over batches. It
- * multiplies in FP8 if x and dy are both blocks. */
+ * follows a recipe if x and dy are both blocks. */
 
 typedef struct moefuse_weight_gradient {
   moefuse_tensor x;      /* [R, in] */
@@ -157,6 +177,7 @@ typedef struct moefuse_weight_gradient {
   moefuse_tensor dw;     /* [E, out, in], of float32, bfloat16 or float16 whatever x is */
   /* Nonzero adds the FP32 sums to dw, rounds once, and leaves an empty expert's matrix alone. */
   int32_t accumulate;
+  moefuse_recipe recipe; /* that of the blocks; FP8 ones may leave it zeroed */
 } moefuse_weight_gradient;
 
 MOEFUSE_API moefuse_status moefuse_weight_gradient_workspace(const moefuse_weight_gradient* layer,
@@ -238,6 +259,9 @@ typedef struct moefuse_mlp {
   moefuse_tensor w1_up_scales; /* with the last two strides of w1_scales */
   moefuse_tensor w2_scales;
   moefuse_tensor x_blocks;
+  moefuse_tensor w1_amax; /* these three as in moefuse_linear; w1_up shares this one */
+  moefuse_tensor w2_amax;
+  moefuse_tensor random_key;
 } moefuse_mlp;
 
 /* Each has the shape and dtype of its input, and strides of its own. Absent ones cost nothing. */
@@ -251,13 +275,13 @@ typedef struct moefuse_mlp_gradients {
   moefuse_tensor bias_scale;
   moefuse_tensor w1_up;
   /* For moefuse_weight_gradient, which makes that of w1 from (x, z) and that of w2 from (h, dy).
-   * Under a recipe they are blocks, and with w1_up those of z are the gate's and then the up's. */
+   * Under a recipe they are blocks. With w1_up, FP8 ones of z are the gate's and then the up's. */
   moefuse_tensor z;         /* [R, 2F], the gradient of z */
   moefuse_tensor h;         /* [R, F], h itself */
   moefuse_tensor dy_blocks; /* under a recipe only */
 } moefuse_mlp_gradients;
 
-/* Which steps of the layer's recipe its gate layout keeps out of the GEMMs, and why, or "" if none.
+/* Which steps of the layer's recipe stay out of the GEMMs, and why, or "" if none.
  * The text lives as long as the library. */
 MOEFUSE_API moefuse_status moefuse_mlp_unfused_steps(const moefuse_mlp* layer, const char** text);
 
@@ -278,20 +302,33 @@ MOEFUSE_API moefuse_status moefuse_mlp_backward(const moefuse_mlp* layer, const 
                                                 const moefuse_mlp_gradients* gradients,
                                                 const moefuse_context* context);
 
-/* ---- Quantized tensors. docs/fp8.md gives their layout. ---- */
+/* ---- Quantized tensors. docs/fp8.md and docs/microscaling.md give their layouts. ----
+ *
+ * Their arrays are contiguous vectors as long as the layout says, 16-byte aligned if of bytes. */
 
-enum moefuse_format { MOEFUSE_FP8_1X128 = 0, MOEFUSE_FP8_128X128 = 1 };
+enum moefuse_format {
+  MOEFUSE_FP8_1X128 = 0,
+  MOEFUSE_FP8_128X128 = 1,
+  MOEFUSE_MXFP8_1X32 = 2,
+  MOEFUSE_NVFP4_1X16 = 3,
+  MOEFUSE_NVFP4_16X16 = 4
+};
 
 typedef struct moefuse_quantization {
-  /* [R, C] or a stack [E, R, C], laid out like a weight, of any size. On a GPU too it may be
-   * float32. */
+  /* [R, C] or a stack [E, R, C], laid out like a weight. On a GPU too it may be float32. For FP8
+   * blocks it has any size. For MXFP8 and NVFP4 its rows are contiguous, and whole blocks. */
   moefuse_tensor x;
   moefuse_tensor counts; /* optional, for a matrix with contiguous rows: as in moefuse_linear */
-  moefuse_tensor data;   /* a contiguous E4M3 vector, 16-byte aligned, with as many values as x */
-  moefuse_tensor scales; /* a contiguous float32 vector, as long as the layout says */
+  moefuse_tensor data;   /* E4M3, or for NVFP4 uint8 */
+  moefuse_tensor scales; /* uint8, or for FP8 blocks float32 */
   int32_t format;        /* a moefuse_format */
   int32_t columnwise;
   int32_t fp32_scales; /* as in moefuse_recipe */
+  int32_t hadamard;    /* for columnwise NVFP4; dequantizing undoes it */
+  int32_t swizzled;    /* these two are for dequantizing only */
+  int32_t transposed;  /* columnwise MXFP8 from a broadcast, whose data is that of FP8 blocks */
+  moefuse_tensor amax; /* NVFP4: float32, one for each matrix or expert */
+  moefuse_tensor random_key; /* optional, for NVFP4: round stochastically, as in moefuse_linear */
 } moefuse_quantization;
 
 /* The workspace of either direction. */
@@ -306,12 +343,59 @@ MOEFUSE_API moefuse_status moefuse_quantize(const moefuse_quantization* job,
 MOEFUSE_API moefuse_status moefuse_dequantize(const moefuse_quantization* job,
                                               const moefuse_context* context);
 
+/* From the scales of a quantized tensor to swizzled ones, as Blackwell's tensor cores read them. */
+typedef struct moefuse_scale_conversion {
+  moefuse_tensor scales;
+  moefuse_tensor counts;   /* optional, as in moefuse_quantization */
+  moefuse_tensor swizzled; /* uint8, and all of it is written */
+  int64_t matrices;        /* these three are the shape of x in moefuse_quantization */
+  int64_t rows;
+  int64_t columns;
+  int32_t format;
+  int32_t columnwise;
+} moefuse_scale_conversion;
+
+/* For either of the next two entries. Of a list, the first job tells. */
+MOEFUSE_API moefuse_status moefuse_scale_conversion_workspace(const moefuse_scale_conversion* job,
+                                                              size_t* bytes);
+
+/* For MXFP8 and NVFP4. Padding is not read, and becomes 0. */
+MOEFUSE_API moefuse_status moefuse_swizzle_scales(const moefuse_scale_conversion* job,
+                                                  const moefuse_context* context);
+
+/* For FP8 blocks: the scales with which the same data is MXFP8. A GPU takes one launch for 128
+ * jobs, and only a job on its own may have counts. A scale that is no power of two is refused: on a
+ * GPU, by a device assertion. */
+MOEFUSE_API moefuse_status moefuse_broadcast_scales(const moefuse_scale_conversion* jobs,
+                                                    size_t count, const moefuse_context* context);
+
+/* MXFP8 or NVFP4 weights as a grouped GEMM takes them. */
+typedef struct moefuse_weight_packing {
+  /* Both have a contiguous matrix for each of E weights, and are packed or discrete. Those of
+   * columnwise NVFP4 are the rowwise ones of the transpose. */
+  moefuse_tensor data;
+  moefuse_tensor scales;
+  moefuse_tensor pointers; /* int64 [2 E]: to each one's data, and then to its part of buffer */
+  moefuse_tensor buffer;   /* uint8, as many as all scales: they are swizzled into it */
+  int32_t format;
+  int32_t columnwise;
+  int32_t swizzled; /* the scales are so already */
+} moefuse_weight_packing;
+
+/* A GPU takes one launch for 256 weights. It needs no workspace. */
+MOEFUSE_API moefuse_status moefuse_pack_weights(const moefuse_weight_packing* job,
+                                                const moefuse_context* context);
+
 /* ---- The library and the machine ---- */
+
+/* While it is nonzero, Hopper too runs the "sm80" kernels, on all threads. Workspace sizes change
+ * with it. Returns what it was. */
+MOEFUSE_API int32_t moefuse_force_portable_kernels(int32_t forced);
 
 /* The strings live as long as the library. */
 typedef struct moefuse_device_report {
   const char* name;
-  const char* kernels; /* "blas", "sm90", or "" if the device cannot be used */
+  const char* kernels; /* "blas", "sm90", "sm80", or "" if the device cannot be used */
   const char* reason;
 } moefuse_device_report;
 

@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING
 
 from moefuse import _library
 from moefuse.activations import ClampedGeGLU, GeGLU, ReLU2, SwiGLU
-from moefuse.devices import DeviceReport, describe_device
+from moefuse.blackwell import pack_weights, to_mxfp8
+from moefuse.devices import DeviceReport, describe_device, force_portable_kernels
 from moefuse.functional import GateUp, grouped_linear, grouped_mlp
-from moefuse.quantized import QuantizedTensor, quantize
-from moefuse.recipes import FP8Block, autocast
+from moefuse.quantized import QuantizedTensor, WeightCopies, quantize
+from moefuse.recipes import MXFP8, NVFP4, FP8Block, autocast
 
 __version__: str = _library.library.moefuse_version().decode()
 
 __all__ = [
+    "MXFP8",
+    "NVFP4",
     "ClampedGeGLU",
     "DeviceReport",
     "FP8Block",
@@ -22,12 +25,16 @@ __all__ = [
     "QuantizedTensor",
     "ReLU2",
     "SwiGLU",
+    "WeightCopies",
     "autocast",
     "describe_device",
+    "force_portable_kernels",
     "grouped_linear",
     "grouped_mlp",
     "ops",
+    "pack_weights",
     "quantize",
+    "to_mxfp8",
 ]
 
 if TYPE_CHECKING:

@@ -16,10 +16,10 @@ from moefuse import _layouts, _operators, _passes
 from moefuse._layouts import Weights
 
 Gradients = Sequence[Tensor | None]
-Sink = Callable[[Tensor, Tensor, Tensor], Gradients]
-"""Disposes of the weight gradient of (x, dy, counts). Returns what autograd gets instead.
+Sink = Callable[[Tensor, Tensor, Tensor, int], Gradients]
+"""Disposes of the weight gradient of (x, dy, counts, recipe). Returns what autograd gets instead.
 
-Under a recipe, x and dy are FP8 blocks.
+Under a recipe, x and dy are its blocks.
 """
 
 
@@ -134,8 +134,9 @@ def _spread(results: Sequence[Tensor], wanted: Sequence[bool]) -> list[Any]:
 
 def _open(manager: WeightManager, leaves: Weights, dtype: torch.dtype) -> tuple[Weights, Weights]:
     """The tensors of a weight to read, and those to keep."""
-    if quantized := _layouts.quantized_count(leaves):
-        return leaves[:quantized], [*leaves[:quantized], *manager.for_sink(leaves[quantized:])]
+    if copies := _layouts.quantized_copies(leaves):
+        quantized = sum(map(len, copies))
+        return copies[0], [*leaves[:quantized], *manager.for_sink(leaves[quantized:])]
     return manager.for_forward(leaves, dtype)
 
 
@@ -145,18 +146,17 @@ class _Weight:
     def __init__(
         self, manager: WeightManager, kept: Weights, needs: Sequence[bool], rank: int
     ) -> None:
-        self.quantized = _layouts.quantized_count(kept)  # this many leaves lead, without gradients
+        self.copies = _layouts.quantized_copies(kept)
+        self.quantized = sum(map(len, self.copies))  # this many leaves lead, without gradients
         self.others, self.is_packed = len(needs) - self.quantized, rank != 2
         self.manager, self.kept = manager, kept
         self.sink = manager.open_sink(kept) if any(needs) else None
         self.needs_gradient = any(needs) and self.sink is None  # from the layer itself
 
     def to_read(self, dtype: torch.dtype) -> Weights:
-        if self.quantized:
-            return self.kept[: self.quantized]
-        return self.manager.for_backward(self.kept, dtype)
+        return self.copies[-1] if self.copies else self.manager.for_backward(self.kept, dtype)
 
-    def gradients(self, packed: Tensor | None, *sink_operands: Tensor) -> Gradients:
+    def gradients(self, packed: Tensor | None, *sink_operands: Any) -> Gradients:
         """One for each leaf."""
         others: Gradients = [None] * self.others
         if self.sink is not None:
@@ -218,7 +218,7 @@ class GroupedLinear(torch.autograd.Function):
             *(dy, wanted, x, counts, bias, bias_scale, w, recipe),
         )
         dx, dbias, dscale, dw, dy_blocks = _spread(results, wanted)
-        dws = weight.gradients(dw, x, dy_blocks if recipe else dy, counts)
+        dws = weight.gradients(dw, x, dy_blocks if recipe else dy, counts, recipe)
         return None, dx, None, dbias, dscale, *dws
 
 
@@ -273,7 +273,7 @@ class GroupedMlp(torch.autograd.Function):
         weight2 = _Weight(second, kept[2], by_leaf[2], ctx.ranks[2])
         weight1 = _Weight(first, kept[0], by_leaf[0], ctx.ranks[0])
         weight_up = _Weight(BY_AUTOGRAD, kept[1], by_leaf[1], ctx.ranks[1])
-        w2, w1, w1_up = weight2.to_read(dy.dtype), weight1.to_read(dy.dtype), kept[1]
+        w2, w1, w1_up = (weight.to_read(dy.dtype) for weight in (weight2, weight1, weight_up))
         has_sink1, has_sink2 = weight1.sink is not None, weight2.sink is not None
         dy = _for_two_calls(dy) if has_sink2 else dy
 
@@ -288,8 +288,8 @@ class GroupedMlp(torch.autograd.Function):
             *(dy, z, wanted, *others, w1, w1_up, w2, *settings),
         )
         dx, *other_gradients, dw1, dup, dw2, dz, h, dy_blocks = _spread(results, wanted)
-        dw2s = weight2.gradients(dw2, h, dy_blocks if recipe else dy, counts)
-        dw1s = weight1.gradients(dw1, x, dz, counts)
+        dw2s = weight2.gradients(dw2, h, dy_blocks if recipe else dy, counts, recipe)
+        dw1s = weight1.gradients(dw1, x, dz, counts, recipe)
         return None, dx, None, *other_gradients, *dw1s, *weight_up.gradients(dup), *dw2s
 
 

@@ -39,10 +39,16 @@ def device_number(device: torch.device) -> int:
     return device.index or 0
 
 
-def imagined(shape: Sequence[int], dtype: torch.dtype, device: int) -> bytes:
-    """A contiguous tensor that does not exist, for a query: those read no matrix."""
+def _dense(tensor: Tensor, transposed: bool) -> Tensor:
+    return _layouts.contiguous(tensor.mT).mT if transposed else _layouts.contiguous(tensor)
+
+
+def imagined(
+    shape: Sequence[int], dtype: torch.dtype, device: int, transposed: bool = False
+) -> bytes:
+    """A dense tensor that does not exist, for a query: those read no matrix."""
     _require_known_dtype("x", dtype)
-    strides = torch.empty(shape, device="meta").stride()
+    strides = _dense(torch.empty(shape, device="meta"), transposed).stride()
     header = _layouts.VECTOR_BYTES, _DTYPES[dtype], device, len(shape)
     shape_field, strides_field = ((*values, 0, 0, 0)[:MAX_RANK] for values in (shape, strides))
     return TENSOR.pack(*header, *shape_field, *strides_field, 0)
@@ -84,8 +90,8 @@ def _copy_awkward(operands: Mapping[str, Any], query: Entry) -> dict[str, Any]:
         _require_known_dtype(name, matrices[0].dtype)
         _require_alike(name, matrices)
 
-    def stand_in(shape: Sequence[int], like: Tensor) -> bytes:
-        return imagined(shape, like.dtype, like.get_device())
+    def stand_in(shape: Sequence[int], like: Tensor, transposed: bool = False) -> bytes:
+        return imagined(shape, like.dtype, like.get_device(), transposed)
 
     awkward = {
         name: stand_in(tensor.shape, tensor)
@@ -93,16 +99,18 @@ def _copy_awkward(operands: Mapping[str, Any], query: Entry) -> dict[str, Any]:
         if not _layouts.is_readable(tensor)
     }
     gate_and_up = [*weights["w1"], *weights["w1_up"]] if "w1_up" in weights else []
+    transposed = {}  # which the copy of quantized data must stay, as blocks may run along its rows
     for name, matrices in weights.items():
         together = gate_and_up if gate_and_up and name in ("w1", "w1_up") else matrices
         if not _layouts.are_readable(together):
-            awkward[name] = stand_in(_layouts.packed_shape(matrices), matrices[0])
+            transposed[name] = all(m.itemsize == 1 and _layouts.is_transposed(m) for m in together)
+            awkward[name] = stand_in(_layouts.packed_shape(matrices), matrices[0], transposed[name])
 
     workspace_bytes(query, pack(*{**operands, **awkward}.values()))
     return {
         name: _layouts.contiguous(tensors[name])
         if name in tensors
-        else [_layouts.contiguous(matrix) for matrix in weights[name]]
+        else [_dense(matrix, transposed[name]) for matrix in weights[name]]
         for name in awkward
     }
 
@@ -133,7 +141,7 @@ def workspace_bytes(query: Entry, *structs: bytes) -> int:
     return size.value
 
 
-def run(entry: Entry, x: Tensor, size: int, *structs: bytes) -> None:
+def run(entry: Entry, x: Tensor, size: int, *structs: object) -> None:
     """Runs a pass on the device of x, in PyTorch's stream or on its number of threads."""
     workspace = x.new_empty(size, dtype=torch.uint8)
     if (device := x.get_device()) == _library.CPU:

@@ -6,27 +6,56 @@ from torch import Tensor
 Weights = list[Tensor]
 """One [E, out, in] tensor if packed, or E matrices if discrete.
 
-Where a layer takes a quantized weight, those are its data. Its scales follow, and then the tensors
-that get its gradient, if any do.
+Where a layer takes a quantized weight, those are its data. Its scales follow, and for NVFP4 its amax.
+MXFP8 may then have a second such copy, for the backward pass. Last come the tensors that get its
+gradient, if any do. Data and scales differ in dtype: NVFP4's are uint8 and E4M3.
 """
 
 VECTOR_BYTES = 16
 VECTOR_ELEMENTS = 8
 
+# By the dtype of the data: that of the scales, and how many tensors follow the data.
+_QUANTIZED = {
+    torch.float8_e4m3fn: ((torch.float32, torch.uint8), 1),
+    torch.uint8: ((torch.float8_e4m3fn,), 2),
+}
 
-def quantized_count(weights: Weights) -> int:
-    """How many of the tensors are quantized data and its scales."""
-    if not weights or weights[0].dtype != torch.float8_e4m3fn:
+
+def _data_count(weights: Weights) -> int:
+    """0 unless they are quantized. The library refuses data without scales."""
+    if not weights or weights[0].dtype not in _QUANTIZED:
         return 0
-    data = sum(weight.dtype == torch.float8_e4m3fn for weight in weights)
-    return data + 1 if data < len(weights) else 0  # the library refuses data without scales
+    for count, weight in enumerate(weights):
+        if weight.dtype != weights[0].dtype:
+            return count if weight.dtype in _QUANTIZED[weights[0].dtype][0] else 0
+    return 0
 
 
-def values_and_scales(weights: Weights) -> tuple[Weights, Tensor | None]:
-    """An imagined weight passes through."""
-    if not isinstance(weights, list) or not (count := quantized_count(weights)):
-        return weights, None
-    return weights[: count - 1], weights[count - 1]
+def quantized_copies(weights: Weights) -> list[Weights]:
+    """The tensors of each: none, one or two."""
+    copies = []
+    while data := _data_count(weights):
+        size = data + _QUANTIZED[weights[0].dtype][1]
+        copies.append(weights[:size])
+        weights = weights[size:]
+    return copies
+
+
+def arrays_of(weights: Weights) -> tuple[Weights, Tensor | None, Tensor | None]:
+    """The values, the scales and the amax. An imagined weight passes through."""
+    if not isinstance(weights, list) or not (count := _data_count(weights)):
+        return weights, None, None
+    amax = weights[count + 1] if weights[0].dtype == torch.uint8 else None
+    return weights[:count], weights[count], amax
+
+
+def sides(weights: Weights) -> tuple[int, int]:
+    """Each expert's outputs and inputs. NVFP4 has two values in each byte."""
+    first = weights[0]
+    outputs, inputs = first.shape[-2:]
+    if first.dtype != torch.uint8:
+        return outputs, inputs
+    return (2 * outputs, inputs) if is_transposed(first) else (outputs, 2 * inputs)
 
 
 def is_packed(weights: Weights) -> bool:

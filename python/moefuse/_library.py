@@ -7,41 +7,69 @@ import ctypes
 from collections.abc import Callable
 from ctypes import POINTER, c_char_p, c_int32, c_size_t, py_object
 from importlib.resources import files
+from itertools import product
 from struct import Struct
+from typing import NamedTuple
 
 import torch  # loaded first, so that the library shares its OpenMP threads
 
 CPU = -1
 MAX_RANK = 3
 BLOCK_BYTES = 16896
+NVFP4_BLOCK_BYTES = 9216
 
 TENSOR = Struct("Piiq3q3qP")  # data, dtype, device, rank, shape, strides, experts
 CONTEXT = Struct("PNPi4x")
 ACTIVATION = Struct("iifff4x")  # with the padding that follows it in a layer
-FLAG = Struct("i4x")
-RECIPE = Struct("ii")
-QUANTIZATION_SETTINGS = Struct("iii4x")  # format, columnwise, fp32_scales
+GRADIENT_SETTINGS = Struct("5i4x")  # accumulate, and a recipe
+RECIPE = Struct("iiii")  # kind, fp32_scales, no_hadamard, no_stochastic_rounding
+# format, columnwise, fp32_scales, hadamard, swizzled, transposed
+QUANTIZATION_SETTINGS = Struct("6i")
+CONVERSION_SETTINGS = Struct("qqqii")  # matrices, rows, columns, format, columnwise
+PACKING_SETTINGS = Struct("iii4x")  # format, columnwise, swizzled
 
-RECIPES = RECIPE.pack(0, 0), RECIPE.pack(1, 0), RECIPE.pack(1, 1)
+NO_RECIPE, FP8_BLOCK, MXFP8, NVFP4 = range(4)
+
+
+class Recipe(NamedTuple):
+    kind: int
+    fp32_scales: bool = False
+    no_hadamard: bool = False
+    no_stochastic_rounding: bool = False
+
+
+# Operators take an index into these.
+RECIPES = (
+    Recipe(NO_RECIPE),
+    Recipe(FP8_BLOCK),
+    Recipe(FP8_BLOCK, fp32_scales=True),
+    Recipe(MXFP8),
+    *(Recipe(NVFP4, False, *switches) for switches in product((False, True), repeat=2)),
+)
+PACKED_RECIPES = tuple(RECIPE.pack(*recipe) for recipe in RECIPES)
 
 # The fields of the structs that are made of those. All are tensors but these:
 _OTHER_FIELDS = {
     "activation": ACTIVATION,
-    "accumulate": FLAG,
+    "gradient_settings": GRADIENT_SETTINGS,
     "recipe": RECIPE,
     "settings": QUANTIZATION_SETTINGS,
 }
-LINEAR = ("x", "w", "counts", "bias", "bias_scale", "recipe", "w_scales", "x_blocks")
+LINEAR = (
+    *("x", "w", "counts", "bias", "bias_scale"),
+    *("recipe", "w_scales", "x_blocks", "w_amax", "random_key"),
+)
 LINEAR_GRADIENTS = ("x", "w", "bias", "bias_scale", "dy_blocks")
-WEIGHT_GRADIENT = ("x", "dy", "counts", "dw", "accumulate")
+WEIGHT_GRADIENT = ("x", "dy", "counts", "dw", "gradient_settings")
 SCALED_ACTIVATION = ("x", "probs", "activation")
 SCALED_ACTIVATION_GRADIENTS = ("x", "probs")
 MLP = (
     *("x", "w1", "w2", "counts", "probs", "b1", "b2", "bias_scale", "activation", "w1_up"),
     *("recipe", "w1_scales", "w1_up_scales", "w2_scales", "x_blocks"),
+    *("w1_amax", "w2_amax", "random_key"),
 )
 MLP_GRADIENTS = ("x", "w1", "w2", "probs", "b1", "b2", "bias_scale", "w1_up", "z", "h", "dy_blocks")
-QUANTIZATION = ("x", "counts", "data", "scales", "settings")
+QUANTIZATION = ("x", "counts", "data", "scales", "settings", "amax", "random_key")
 
 
 class DeviceReport(ctypes.Structure):
@@ -63,6 +91,8 @@ _SIZES = {
     "mlp": _size_of(MLP),
     "mlp_gradients": _size_of(MLP_GRADIENTS),
     "quantization": _size_of(QUANTIZATION),
+    "scale_conversion": 3 * TENSOR.size + CONVERSION_SETTINGS.size,
+    "weight_packing": 4 * TENSOR.size + PACKING_SETTINGS.size,
     "device_report": ctypes.sizeof(DeviceReport),
 }
 

@@ -72,7 +72,8 @@ grouped_linear_backward = _define_backward(
     _passes.allocate_linear_backward,
 )
 weight_gradient = define(
-    "weight_gradient(Tensor x, Tensor dy, Tensor counts, Tensor(a!)[] dw, bool accumulate) -> ()",
+    "weight_gradient(Tensor x, Tensor dy, Tensor counts, int recipe, Tensor(a!)[] dw,"
+    " bool accumulate) -> ()",
     _passes.weight_gradient,
     lambda *_: None,
 )
@@ -93,14 +94,25 @@ grouped_mlp_backward = _define_backward(
     _passes.allocate_mlp_backward,
 )
 quantize = define(
-    "quantize(Tensor[] x, Tensor? counts, int format, bool columnwise, bool power_of_two)"
-    " -> (Tensor, Tensor)",
+    "quantize(Tensor[] x, Tensor? counts, Tensor? random_key, int format, bool columnwise,"
+    " bool power_of_two, bool hadamard) -> (Tensor, Tensor, Tensor)",
     _quantizers.quantize,
     _quantizers.allocate_quantized,
 )
 dequantize = define(
-    "dequantize(Tensor x, Tensor scales, Tensor? counts, SymInt[] shape, int format,"
-    " bool columnwise) -> Tensor",
+    "dequantize(Tensor x, Tensor scales, Tensor? amax, Tensor? counts, SymInt[] shape, int format,"
+    " bool columnwise, bool hadamard, bool swizzled, bool transposed) -> Tensor",
     _quantizers.dequantize,
     _quantizers.allocate_dequantized,
+)
+swizzle = define(
+    "swizzle(Tensor[] x, Tensor? counts, SymInt[] descriptions) -> Tensor[]",
+    _quantizers.swizzle,
+    _quantizers.allocate_swizzled,
+)
+pack_weights = define(
+    "pack_weights(Tensor[] x, Tensor[] scales, int format, bool columnwise, bool swizzled)"
+    " -> (Tensor, Tensor)",
+    _quantizers.pack_weights,
+    _quantizers.allocate_packed,
 )

@@ -4,7 +4,7 @@ Rows are 2D here. The `allocate_` functions make a pass's results, and so serve 
 `wanted` says for each name of a `_GRADIENTS` tuple whether to compute it; a backward pass returns
 just those. `y` and `dx` are the caller's own buffers for those results.
 
-Under a recipe, a forward pass's last result is x as FP8 blocks, without rows unless `keep_x`. The
+Under a recipe, a forward pass's last result is x as blocks, without rows unless `keep_x`. The
 backward pass takes those for x.
 """
 
@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from moefuse import _bridge, _layouts, _library, _quantizers
+from moefuse import _bridge, _formats, _layouts, _library, _quantizers
 from moefuse._bridge import Layer, run
-from moefuse._layouts import Weights, readable, values_and_scales
-from moefuse._library import RECIPES, library, pack
-from moefuse._quantizers import blocks_in
+from moefuse._formats import blocks_in
+from moefuse._layouts import Weights, arrays_of, readable, sides
+from moefuse._library import PACKED_RECIPES, RECIPES, library, pack
 
 LINEAR_GRADIENTS = ("x", "bias", "bias_scale", "w", "dy_blocks")
 ACTIVATION_GRADIENTS = ("x", "probs")
@@ -27,18 +27,24 @@ MLP_GRADIENTS = ("x", "probs", "b1", "b2", "bias_scale", "w1", "w1_up", "w2", "z
 
 
 class _Rows(NamedTuple):
-    """A matrix of the batch that is yet to be made: `parts` of `width` side by side."""
+    """A matrix of the batch that is yet to be made: `parts` of `width` side by side. With a recipe it
+    is made as that recipe's blocks."""
 
     width: int
     parts: int = 1
-    as_blocks: bool = False
+    recipe: int = 0
 
     def allocate(self, like: Tensor, rows: int, counts: Tensor) -> Tensor:
-        if not self.as_blocks:
+        kind = RECIPES[self.recipe].kind
+        if kind == _library.NO_RECIPE:
             return like.new_empty(rows, self.parts * self.width)
-        row_blocks = _quantizers.most_row_blocks(rows, counts.numel())
-        shape = row_blocks, self.parts * blocks_in(self.width), _library.BLOCK_BYTES
-        return like.new_empty(shape, dtype=torch.uint8)
+        row_blocks = _formats.most_row_blocks(rows, counts.numel())
+        if kind == _library.FP8_BLOCK:
+            shape = row_blocks, self.parts * blocks_in(self.width), _library.BLOCK_BYTES
+            return like.new_empty(shape, dtype=torch.uint8)
+        size = _library.NVFP4_BLOCK_BYTES if kind == _library.NVFP4 else _library.BLOCK_BYTES
+        size *= row_blocks * blocks_in(self.parts * self.width)
+        return like.new_empty(size + 4 * counts.numel(), dtype=torch.uint8)
 
 
 def _allocate_like(operand: Tensor | Weights | _Rows, dy: Tensor, counts: Any) -> Tensor:
@@ -47,8 +53,8 @@ def _allocate_like(operand: Tensor | Weights | _Rows, dy: Tensor, counts: Any) -
         return operand.new_empty(*operand.shape)
     if isinstance(operand, _Rows):
         return operand.allocate(dy, dy.shape[0], counts)
-    values, _ = values_and_scales(operand)
-    experts, rows, columns = _layouts.packed_shape(values)
+    values, *_ = arrays_of(operand)
+    experts, (rows, columns) = _layouts.packed_shape(values)[0], sides(values)
     if _layouts.is_transposed(values[0]):
         return dy.new_empty(experts, columns, rows).mT
     return dy.new_empty(experts, rows, columns)
@@ -73,38 +79,44 @@ def _pack_gradients(fields: Sequence[str], gradients: dict[str, Tensor]) -> byte
     return pack(*map(gradients.get, fields))
 
 
-def _allocate_x_blocks(keep_x: bool, x: Tensor, counts: Tensor) -> Tensor:
-    return _Rows(x.shape[1], as_blocks=True).allocate(x, x.shape[0] if keep_x else 0, counts)
+def _random_key(dy: Tensor, recipe: int) -> Tensor | None:
+    kind, *_, no_stochastic_rounding = RECIPES[recipe]
+    is_needed = kind == _library.NVFP4 and not no_stochastic_rounding
+    return _quantizers.draw_random_key(dy) if is_needed else None
+
+
+def _allocate_x_blocks(keep_x: bool, recipe: int, x: Tensor, counts: Tensor) -> Tensor:
+    return _Rows(x.shape[1], recipe=recipe).allocate(x, x.shape[0] if keep_x else 0, counts)
 
 
 def _imagined_x(dy: Tensor, w: Weights) -> bytes:
-    return _bridge.imagined((dy.shape[0], w[0].shape[-1]), dy.dtype, dy.get_device())
+    return _bridge.imagined((dy.shape[0], sides(w)[1]), dy.dtype, dy.get_device())
 
 
 # ---- Grouped linear ----
 
 
-def linear_layer(*inputs: Any, x_blocks: Tensor | None = None) -> Layer:
+def linear_layer(*inputs: Any, x_blocks: Tensor | None = None, key: Tensor | None = None) -> Layer:
     x, counts, bias, bias_scale, w, recipe = inputs
-    w, scales = values_and_scales(w)
-    operands = x, w, counts, bias, bias_scale, RECIPES[recipe], scales, x_blocks
+    w, scales, amax = arrays_of(w)
+    operands = x, w, counts, bias, bias_scale, PACKED_RECIPES[recipe], scales, x_blocks, amax, key
     return Layer(_library.LINEAR, operands, library.moefuse_linear_workspace)
 
 
 def _allocate_linear_output(x: Tensor, *inputs: Any) -> Tensor:
     w = inputs[-2]
-    return x.new_empty(x.shape[0], w[0].shape[-2])
+    return x.new_empty(x.shape[0], sides(w)[0])
 
 
 def allocate_linear(keep_x: bool, *inputs: Any) -> list[Tensor]:
     x, counts, *_, recipe = inputs
     y = _allocate_linear_output(*inputs)
-    return [y, _allocate_x_blocks(keep_x, x, counts)] if recipe else [y]
+    return [y, _allocate_x_blocks(keep_x, recipe, x, counts)] if recipe else [y]
 
 
 def linear(keep_x: bool, *inputs: Any, y: Tensor | None = None) -> list[Tensor]:
     x, counts, *_, recipe = inputs
-    x_blocks = _allocate_x_blocks(keep_x, x, counts) if recipe else None
+    x_blocks = _allocate_x_blocks(keep_x, recipe, x, counts) if recipe else None
     layer = linear_layer(*inputs, x_blocks=x_blocks if keep_x else None)
     y = _allocate_linear_output(*inputs) if y is None else y
     run(library.moefuse_linear_forward, y, layer.workspace_bytes, layer.struct, pack(y))
@@ -114,8 +126,8 @@ def linear(keep_x: bool, *inputs: Any, y: Tensor | None = None) -> list[Tensor]:
 def allocate_linear_backward(
     dy: Tensor, wanted: Sequence[bool], *inputs: Any, dx: Tensor | None = None
 ) -> dict[str, Tensor]:
-    _x, counts, bias, bias_scale, w, _recipe = inputs
-    like = _Rows(w[0].shape[-1]), bias, bias_scale, w, _Rows(dy.shape[1], as_blocks=True)
+    _x, counts, bias, bias_scale, w, recipe = inputs
+    like = _Rows(sides(w)[1]), bias, bias_scale, w, _Rows(dy.shape[1], recipe=recipe)
     return _allocate_gradients(LINEAR_GRADIENTS, like, wanted, dy, counts, dx)
 
 
@@ -128,7 +140,8 @@ def linear_backward(
     x, *others, w, recipe = inputs
     if recipe:
         x_blocks = x if "w" in gradients else None
-        layer = linear_layer(_imagined_x(dy, w), *others, w, recipe, x_blocks=x_blocks)
+        key = _random_key(dy, recipe)
+        layer = linear_layer(_imagined_x(dy, w), *others, w, recipe, x_blocks=x_blocks, key=key)
     else:
         layer = linear_layer(*inputs)
     size = _bridge.workspace_bytes(library.moefuse_linear_backward_workspace, layer.struct, results)
@@ -136,8 +149,10 @@ def linear_backward(
     return list(gradients.values())
 
 
-def weight_gradient(x: Tensor, dy: Tensor, counts: Tensor, dw: Weights, accumulate: bool) -> None:
-    operands = x, dy, counts, dw, _library.FLAG.pack(accumulate)
+def weight_gradient(
+    x: Tensor, dy: Tensor, counts: Tensor, recipe: int, dw: Weights, accumulate: bool
+) -> None:
+    operands = x, dy, counts, dw, _library.GRADIENT_SETTINGS.pack(accumulate, *RECIPES[recipe])
     layer = Layer(_library.WEIGHT_GRADIENT, operands, library.moefuse_weight_gradient_workspace)
     run(library.moefuse_weight_gradient_run, x, layer.workspace_bytes, layer.struct)
     if "dw" in layer.copies:
@@ -190,15 +205,15 @@ def activation_backward(dy: Tensor, wanted: Sequence[bool], *inputs: Any) -> lis
 # ---- Grouped MLP ----
 
 
-def mlp_layer(*inputs: Any, x_blocks: Tensor | None = None) -> Layer:
+def mlp_layer(*inputs: Any, x_blocks: Tensor | None = None, key: Tensor | None = None) -> Layer:
     x, counts, probs, b1, b2, bias_scale, w1, w1_up, w2, recipe, *settings = inputs
-    (w1, s1), (w1_up, s_up), (w2, s2) = map(values_and_scales, (w1, w1_up, w2))
+    (w1, s1, amax1), (w1_up, s_up, _), (w2, s2, amax2) = map(arrays_of, (w1, w1_up, w2))
     if s1 is not None and s_up is not None and s1.stride() != s_up.stride():
         s1, s_up = s1.contiguous(), s_up.contiguous()
     activation = _library.ACTIVATION.pack(*settings)
     operands = (
         *(x, w1, w2, counts, probs, b1, b2, bias_scale, activation, w1_up or None),
-        *(RECIPES[recipe], s1, s_up, s2, x_blocks),
+        *(PACKED_RECIPES[recipe], s1, s_up, s2, x_blocks, amax1, amax2, key),
     )
     return Layer(_library.MLP, operands, library.moefuse_mlp_forward_workspace)
 
@@ -213,18 +228,18 @@ def _allocate_y_and_z(keep_z: bool, *inputs: Any, y: Tensor | None = None) -> li
     """Without `keep_z`, z has no rows."""
     x, w1, w1_up = inputs[0], inputs[6], inputs[7]
     rows, hidden = x.shape
-    z = x.new_empty(rows if keep_z else 0, w1[0].shape[-2] * (2 if w1_up else 1))
+    z = x.new_empty(rows if keep_z else 0, sides(w1)[0] * (2 if w1_up else 1))
     return [x.new_empty(rows, hidden) if y is None else y, z]
 
 
 def allocate_mlp(keep_x: bool, keep_z: bool, *inputs: Any) -> list[Tensor]:
     results, recipe = _allocate_y_and_z(keep_z, *inputs), inputs[9]
-    return [*results, _allocate_x_blocks(keep_x, *inputs[:2])] if recipe else results
+    return [*results, _allocate_x_blocks(keep_x, recipe, *inputs[:2])] if recipe else results
 
 
 def mlp(keep_x: bool, keep_z: bool, *inputs: Any, y: Tensor | None = None) -> list[Tensor]:
     recipe = inputs[9]
-    x_blocks = _allocate_x_blocks(keep_x, *inputs[:2]) if recipe else None
+    x_blocks = _allocate_x_blocks(keep_x, recipe, *inputs[:2]) if recipe else None
     layer = mlp_layer(*inputs, x_blocks=x_blocks if keep_x else None)
     y, z = _allocate_y_and_z(keep_z, *inputs, y=y)
     kept = pack(z if keep_z else None)
@@ -238,9 +253,9 @@ def allocate_mlp_backward(
     _x, counts, *parameters, w1, w1_up, w2, recipe = inputs[:10]
     like = (
         *(dy, *parameters, w1, w1_up, w2),
-        _Rows(w1[0].shape[-2], 2 if w1_up else 1, as_blocks=bool(recipe)),
-        _Rows(w2[0].shape[-1], as_blocks=bool(recipe)),
-        _Rows(dy.shape[1], as_blocks=True),
+        _Rows(sides(w1)[0], 2 if w1_up else 1, recipe),
+        _Rows(sides(w2)[1], recipe=recipe),
+        _Rows(dy.shape[1], recipe=recipe),
     )
     return _allocate_gradients(MLP_GRADIENTS, like, wanted, dy, counts, dx)
 
@@ -253,7 +268,7 @@ def mlp_backward(
     results = _pack_gradients(_library.MLP_GRADIENTS, gradients)
     if inputs[9]:  # a recipe, under which only the shape of x matters, and dy has it too
         x_blocks = inputs[0] if "w1" in gradients or "w1_up" in gradients else None
-        layer = mlp_layer(dy, *inputs[1:], x_blocks=x_blocks)
+        layer = mlp_layer(dy, *inputs[1:], x_blocks=x_blocks, key=_random_key(dy, inputs[9]))
     else:
         layer = mlp_layer(*inputs)
     size = _bridge.workspace_bytes(library.moefuse_mlp_backward_workspace, layer.struct, results)

@@ -11,7 +11,7 @@ from moefuse import _bridge, _library
 class DeviceReport:
     name: str
     kernels: str | None
-    """"blas", "sm90", or None if moefuse refuses tensors on this device."""
+    """"blas", "sm90", "sm80", or None if moefuse refuses tensors on this device."""
     reason: str
 
 
@@ -26,3 +26,19 @@ def describe_device(device: torch.device | str) -> DeviceReport:
     return DeviceReport(
         report.name.decode(), report.kernels.decode() or None, report.reason.decode()
     )
+
+
+class force_portable_kernels:
+    """Has Hopper run the kernels of all other GPUs, "sm80", on every thread.
+
+    It takes effect at once. As a context, it ends with what was set before.
+    """
+
+    def __init__(self, enabled: bool = True) -> None:
+        self._before: int = _library.library.moefuse_force_portable_kernels(int(enabled))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        _library.library.moefuse_force_portable_kernels(self._before)

@@ -13,7 +13,7 @@ from moefuse import _autograd, _inputs, _weights, recipes
 from moefuse._inputs import Counts
 from moefuse._weights import ExpertWeights
 from moefuse.activations import Activation, SwiGLU
-from moefuse.recipes import FP8Block
+from moefuse.recipes import Recipe
 
 
 class GateUp(NamedTuple):
@@ -30,7 +30,7 @@ def grouped_linear(
     bias: Tensor | None = None,
     *,
     bias_scale: Tensor | None = None,
-    recipe: FP8Block | None = None,
+    recipe: Recipe | None = None,
 ) -> Tensor:
     """y[r] = w[e] @ x[r] + bias_scale[r] * bias[e], where e is the expert of row r.
 
@@ -72,7 +72,7 @@ def grouped_mlp(
     b2: Tensor | None = None,
     bias_scale: Tensor | None = None,
     activation: Activation = SwiGLU(),  # noqa: B008  # frozen
-    recipe: FP8Block | None = None,
+    recipe: Recipe | None = None,
 ) -> Tensor:
     """y[r] = w2[e] @ (probs[r] * f(w1[e] @ x[r] + b1[e])) + bias_scale[r] * b2[e].
 
@@ -101,6 +101,7 @@ def grouped_mlp(
     if isinstance(w1, GateUp):
         first = _weights.leaves("w1.gate", "[E, F, H]", w1.gate, x, dtype)
         up = _weights.leaves("w1.up", "[E, F, H]", w1.up, x, dtype)
+        _weights.require_gate_and_up(first, up)
     else:
         layout = "[E, 2F, H]" if activation.inputs == 2 else "[E, F, H]"
         first, up = _weights.leaves("w1", layout, w1, x, dtype), []

@@ -20,9 +20,31 @@ class FP8Block:
     power_of_two: bool = True
 
 
+@dataclass(frozen=True)
+class MXFP8:
+    """All six GEMMs on E4M3 values, with a power of two as the scale of each 32 along the sum."""
+
+
+@dataclass(frozen=True)
+class NVFP4:
+    """All six GEMMs on E2M1 values. An E4M3 scale covers 1 x 16 activations or gradients, or 16 x 16
+    weights, and an FP32 scale each expert's.
+
+    Args:
+        hadamard: whether the operands of weight gradients are transformed, 16 rows at a time.
+        stochastic_rounding: whether gradients are rounded at random, by PyTorch's generator.
+    """
+
+    hadamard: bool = True
+    stochastic_rounding: bool = True
+
+
+Recipe = FP8Block | MXFP8 | NVFP4
+
+
 class _Default(threading.local):
     def __init__(self) -> None:
-        self.recipe: FP8Block | None = None
+        self.recipe: Recipe | None = None
         self.is_set = False
         self.is_set_in_backward = False
 
@@ -34,7 +56,7 @@ _default = _Default()
 class _Span:
     """The sequence numbers of the autograd nodes made within one `with`."""
 
-    recipe: FP8Block | None
+    recipe: Recipe | None
     is_outermost: bool
     begin: int
     end: float = math.inf
@@ -52,10 +74,10 @@ class autocast:
     wherever it is called.
     """
 
-    def __init__(self, recipe: FP8Block | None, *, enabled: bool = True) -> None:
+    def __init__(self, recipe: Recipe | None, *, enabled: bool = True) -> None:
         _check(recipe)
         self.recipe = recipe if enabled else None
-        self._open: list[tuple[FP8Block | None, bool, bool, _Span | None]] = []
+        self._open: list[tuple[Recipe | None, bool, bool, _Span | None]] = []
 
     def __enter__(self) -> None:
         span, in_backward = None, False
@@ -85,7 +107,7 @@ def _is_in_checkpoint() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
-def _default_now() -> FP8Block | None:
+def _default_now() -> Recipe | None:
     node = torch._C._current_autograd_node()
     if node is None or _default.is_set_in_backward:
         return _default.recipe
@@ -107,11 +129,11 @@ _is_rerun_under_a_recipe._dynamo_marked_constant = True  # type: ignore[attr-def
 
 
 def _check(recipe: object) -> None:
-    if recipe is not None and not isinstance(recipe, FP8Block):
-        raise TypeError(f"recipe: expected FP8Block() or None, got {recipe!r}")
+    if recipe is not None and not isinstance(recipe, (FP8Block, MXFP8, NVFP4)):
+        raise TypeError(f"recipe: expected FP8Block(), MXFP8(), NVFP4() or None, got {recipe!r}")
 
 
-def resolve(recipe: FP8Block | None = None) -> FP8Block | None:
+def resolve(recipe: Recipe | None = None) -> Recipe | None:
     """The recipe of a layer that was given this one."""
     if recipe is not None:
         _check(recipe)
@@ -125,6 +147,12 @@ def resolve(recipe: FP8Block | None = None) -> FP8Block | None:
     return None
 
 
-def number(recipe: FP8Block | None) -> int:
+def number(recipe: Recipe | None) -> int:
     """How operators take a recipe: as an index into _library.RECIPES."""
-    return 0 if recipe is None else 1 if recipe.power_of_two else 2
+    if recipe is None:
+        return 0
+    if isinstance(recipe, FP8Block):
+        return 1 if recipe.power_of_two else 2
+    if isinstance(recipe, MXFP8):
+        return 3
+    return 4 + (0 if recipe.hadamard else 2) + (0 if recipe.stochastic_rounding else 1)

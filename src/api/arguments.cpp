@@ -68,8 +68,13 @@ void require_gate_and_up(const moefuse_mlp& source, const Weights& w1, int input
   }
   const auto& [gate_scales, up_scales] = w1.scales;
   if (source.w1_up.dtype != source.w1.dtype) {
-    fail(Fault::kType, "w1_up: expected ", gate_scales ? "a quantized" : "an unquantized",
-         " weight, as the gate, got ", up_scales ? "fp8_128x128" : "an unquantized one");
+    const bool is_quantized = gate_scales || w1.microscales[0];
+    fail(Fault::kType, "w1_up: expected ", is_quantized ? "a quantized" : "an unquantized",
+         " weight, as the gate, got ", is_quantized ? "an unquantized" : "a quantized", " one");
+  }
+  if (w1.microscales[0].across != w1.microscales[1].across) {
+    fail(Fault::kValue,
+         "w1_up: expected blocks that run as the gate's do, got the other orientation");
   }
   if (gate_scales.row_stride != up_scales.row_stride ||
       gate_scales.column_stride != up_scales.column_stride) {
@@ -103,10 +108,13 @@ LinearArguments::LinearArguments(const moefuse_linear& source)
   in_.size = reader_.width(x, 1, "its width");
   out_.size = reader_.width(w, 1, "out");
   layer_ = {reader_.matrix(x, reader_.rows(), in_),
-            reader_.weights(w, {"w_scales", source.w_scales}, experts_, out_, in_),
+            reader_.weights({w, {"w_scales", source.w_scales}, {"w_amax", source.w_amax}}, experts_,
+                            out_, in_),
             read_bias(reader_, {"bias", source.bias}, source.bias_scale, experts_, out_)};
   batch_ = reader_.batch(source.counts, experts_);
+  batch_.recipe.random_key = reader_.random_key(source.random_key);
   layer_.x_columnwise = reader_.blocks({"x_blocks", source.x_blocks}, experts_, in_.size);
+  layer_.x_kept = reader_.kept({"x_blocks", source.x_blocks}, experts_, in_.size);
 }
 
 Matrix LinearArguments::output(const Argument& argument) const {
@@ -122,14 +130,17 @@ LinearGradients LinearArguments::gradients(const moefuse_linear_gradients& wante
           {reader_.weight_gradient({"gradient of w", wanted.w}, experts_, out_, in_)},
           reader_.matrix(bias, experts_, out_),
           reader_.row_scalars(bias_scale),
-          reader_.blocks({"dy_blocks", wanted.dy_blocks}, experts_, out_.size)};
+          reader_.blocks({"dy_blocks", wanted.dy_blocks}, experts_, out_.size),
+          reader_.kept({"dy_blocks", wanted.dy_blocks}, experts_, out_.size)};
 }
 
 WeightGradientArguments::WeightGradientArguments(const moefuse_weight_gradient& source) {
   const Argument target{"dw", source.dw};
   require_rank(target, 3, "[E, out, in]");
   const Extent experts{"E", read_expert_count(target)};
-  source.x.dtype == MOEFUSE_UINT8 ? read_blocks(source, experts) : read_matrices(source, experts);
+  source.x.dtype == MOEFUSE_UINT8 || source.recipe.kind != MOEFUSE_NO_RECIPE
+      ? read_blocks(source, experts)
+      : read_matrices(source, experts);
   dw.accumulate = source.accumulate != 0;
 }
 
@@ -151,20 +162,32 @@ void WeightGradientArguments::read_matrices(const moefuse_weight_gradient& sourc
 void WeightGradientArguments::read_blocks(const moefuse_weight_gradient& source, Extent experts) {
   const Argument inputs{"x", source.x};
   const Argument target{"dw", source.dw};
-  require_rank(inputs, 3, "[row blocks, column blocks, bytes]");
-  require_type({"dy", source.dy}, {DType::kUInt8}, "FP8 blocks, as x");
-  const std::int64_t row_blocks = std::clamp<std::int64_t>(source.x.shape[0], 0, kMaxRows);
   batch.device = read_device(inputs);
   batch.dtype = DType::kBFloat16;
+  batch.recipe = read_recipe(source.recipe);
+  if (!batch.recipe) batch.recipe = {Recipe::kFp8Blocks, /*power_of_two=*/false};  // any scales
+  require_type(inputs, {DType::kUInt8}, "blocks (uint8), as there is a recipe");
+  require_type({"dy", source.dy}, {DType::kUInt8},
+               batch.recipe.is_microscaling() ? "blocks, as x" : "FP8 blocks, as x");
+  const Extent in{"in", TensorReader(batch).width(target, 2, "in")};
+  const Extent out{"out", TensorReader(batch).width(target, 1, "out")};
+
+  std::int64_t row_blocks = source.x.shape[0];
+  if (batch.recipe.is_microscaling()) {
+    row_blocks -= std::int64_t{sizeof(float)} * experts.size;
+    row_blocks /= std::int64_t{kept_block_bytes(format_of(batch.recipe))} * blocks_in(in.size);
+  } else {
+    require_rank(inputs, 3, "[row blocks, column blocks, bytes]");
+  }
+  row_blocks = std::clamp<std::int64_t>(row_blocks, 0, kMaxRows);
   batch.rows =
       static_cast<int>(std::min<std::int64_t>(most_rows(row_blocks, experts.size), kMaxRows));
-  batch.recipe.fp8_blocks = true;
 
   const TensorReader reader(batch);
-  const Extent in{"in", reader.width(target, 2, "in")};
-  const Extent out{"out", reader.width(target, 1, "out")};
   x_blocks = reader.blocks(inputs, experts, in.size);
   dy_blocks = reader.blocks({"dy", source.dy}, experts, out.size);
+  x_kept = reader.kept(inputs, experts, in.size);
+  dy_kept = reader.kept({"dy", source.dy}, experts, out.size);
   dw = reader.weight_gradient(target, experts, out, in, /*any_float=*/true);
   batch = reader.batch(source.counts, experts);
 }
@@ -211,22 +234,29 @@ MlpArguments::MlpArguments(const moefuse_mlp& source)
   w1_rows_ = w1_holds_both ? z_width_ : expert_size_;
 
   // F comes from w2, so a fault in w2 is reported before w1 is measured against it.
-  layer_.w2 = reader_.weights(w2, {"w2_scales", source.w2_scales}, experts_, hidden_, expert_size_);
+  layer_.w2 = reader_.weights({w2, {"w2_scales", source.w2_scales}, {"w2_amax", source.w2_amax}},
+                              experts_, hidden_, expert_size_);
   layer_.b2 = read_bias(reader_, {"b2", source.b2}, source.bias_scale, experts_, hidden_);
   layer_.fc1.x = reader_.matrix(x, reader_.rows(), hidden_);
+  const Argument amax{"w1_amax", source.w1_amax};
   const Weights first =
-      reader_.weights(w1, {"w1_scales", source.w1_scales}, experts_, w1_rows_, hidden_);
-  const Weights up =
-      reader_.weights(w1_up, {"w1_up_scales", source.w1_up_scales}, experts_, w1_rows_, hidden_);
-  layer_.fc1.w = {{first.parts[0], up.parts[0]}, false, {first.scales[0], up.scales[0]}};
+      reader_.weights({w1, {"w1_scales", source.w1_scales}, amax}, experts_, w1_rows_, hidden_);
+  const Weights up = reader_.weights({w1_up, {"w1_up_scales", source.w1_up_scales}, amax}, experts_,
+                                     w1_rows_, hidden_);
+  layer_.fc1.w = {{first.parts[0], up.parts[0]},
+                  false,
+                  {first.scales[0], up.scales[0]},
+                  {first.microscales[0], up.microscales[0]}};
   if (w1_up.present()) require_gate_and_up(source, layer_.fc1.w, inputs_of(function));
   layer_.fc1.bias.values = reader_.matrix({"b1", source.b1}, experts_, z_width_);
   layer_.activation = {function,
                        read_gate_layout(function, source.activation.interleave, expert_size_.size),
                        reader_.row_scalars({"probs", source.probs})};
   batch_ = reader_.batch(source.counts, experts_);
+  batch_.recipe.random_key = reader_.random_key(source.random_key);
   // Last, as a caller sizes it by the others, whose faults are the ones to report.
   layer_.fc1.x_columnwise = reader_.blocks({"x_blocks", source.x_blocks}, experts_, hidden_.size);
+  layer_.fc1.x_kept = reader_.kept({"x_blocks", source.x_blocks}, experts_, hidden_.size);
 }
 
 Matrix MlpArguments::output(const Argument& argument) const {
@@ -262,10 +292,14 @@ MlpGradients MlpArguments::gradients(const moefuse_mlp_gradients& wanted) const 
   gradients.fc2.dbias_scale = reader_.row_scalars(bias_scale);
   gradients.fc2.dy_columnwise =
       reader_.blocks({"dy_blocks", wanted.dy_blocks}, experts_, hidden_.size);
+  gradients.fc2.dy_kept = reader_.kept({"dy_blocks", wanted.dy_blocks}, experts_, hidden_.size);
 
   const Argument dz{"gradient of z", wanted.z};
   const Argument h{"h", wanted.h};
-  if (batch_.recipe.fp8_blocks) {
+  if (batch_.recipe.is_microscaling()) {
+    gradients.fc1.dy_kept = reader_.kept(dz, experts_, z_width_.size);
+    gradients.h_kept = reader_.kept(h, experts_, expert_size_.size);
+  } else if (batch_.recipe) {
     gradients.fc1.dy_columnwise =
         reader_.blocks(dz, experts_, w1_rows_.size, layer_.fc1.w.part_count());
     gradients.h_columnwise = reader_.blocks(h, experts_, expert_size_.size);

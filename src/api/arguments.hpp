@@ -36,8 +36,10 @@ struct WeightGradientArguments {
   Batch batch;
   Matrix x;
   Matrix dy;
-  Blocks x_blocks;  // in place of the two matrices, if the batch has a recipe
+  Blocks x_blocks;  // one of these two pairs in place of the matrices, if the batch has a recipe
   Blocks dy_blocks;
+  MicroscaledTensor x_kept;
+  MicroscaledTensor dy_kept;
   WeightGradient dw;
 
  private:

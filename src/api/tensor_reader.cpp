@@ -10,15 +10,20 @@
 #include <vector>
 
 #include "core/error.hpp"
+#include "layers/microscaling_jobs.hpp"
 
 namespace moefuse::api {
 namespace {
 
 static_assert(kCpuDevice == MOEFUSE_CPU);
 static_assert(sizeof(Block) == MOEFUSE_BLOCK_BYTES);
+static_assert(kept_block_bytes(Microformat::kMxfp8) == MOEFUSE_BLOCK_BYTES &&
+              kept_block_bytes(Microformat::kNvfp4) == MOEFUSE_NVFP4_BLOCK_BYTES);
+static_assert(int{Recipe::kFp8Blocks} == MOEFUSE_FP8_BLOCK &&
+              int{Recipe::kMxfp8} == MOEFUSE_MXFP8 && int{Recipe::kNvfp4} == MOEFUSE_NVFP4);
 
-// An FP8 MMA is this deep.
-constexpr int kFp8WidthStep = 32;
+// The depth of an FP8 MMA, a block of MXFP8, and a vector of NVFP4.
+constexpr int kQuantizedWidthStep = 32;
 
 struct NamedType {
   int code;
@@ -175,14 +180,20 @@ void check_host_counts(const Counts& counts, int rows) {
   }
 }
 
-Recipe read_recipe(const moefuse_recipe& recipe) {
-  if (recipe.kind != MOEFUSE_NO_RECIPE && recipe.kind != MOEFUSE_FP8_BLOCK) {
-    fail(Fault::kValue, "recipe: expected a moefuse_recipe_kind, got ", recipe.kind);
-  }
-  return {recipe.kind == MOEFUSE_FP8_BLOCK, recipe.fp32_scales == 0};
+const char* name_of(Recipe::Kind kind) {
+  return std::array{"no", "FP8 block", "MXFP8", "NVFP4"}[kind];
 }
 
 }  // namespace
+
+Recipe read_recipe(const moefuse_recipe& recipe) {
+  if (recipe.kind < MOEFUSE_NO_RECIPE || recipe.kind > MOEFUSE_NVFP4) {
+    fail(Fault::kValue, "recipe: expected a moefuse_recipe_kind, got ", recipe.kind);
+  }
+  const bool is_nvfp4 = recipe.kind == MOEFUSE_NVFP4;
+  return {static_cast<Recipe::Kind>(recipe.kind), recipe.fp32_scales == 0,
+          is_nvfp4 && recipe.no_hadamard == 0, is_nvfp4 && recipe.no_stochastic_rounding == 0};
+}
 
 DType require_type(const Argument& argument, std::initializer_list<DType> allowed,
                    const char* expected) {
@@ -208,9 +219,12 @@ void require_rank(const Argument& argument, int rank, const char* layout) {
 }
 
 int read_expert_count(const Argument& weights) {
-  const std::int64_t experts = weights.tensor.shape[0];
+  return read_expert_count(weights.name, weights.tensor.shape[0]);
+}
+
+int read_expert_count(const char* name, std::int64_t experts) {
   if (experts < 1 || experts > kMaxExperts) {
-    fail(Fault::kValue, weights.name, ": expected 1 to ", kMaxExperts, " experts, got ", experts);
+    fail(Fault::kValue, name, ": expected 1 to ", kMaxExperts, " experts, got ", experts);
   }
   return static_cast<int>(experts);
 }
@@ -221,7 +235,7 @@ void require_input_of(const Argument& gradient, const Argument& input) {
     fail(Fault::kValue, gradient.name, ": expected none, as ", input.name,
          " is absent, got a tensor");
   }
-  if (type_of(input).dtype == DType::kFloat8) return;  // its gradient has the compute type
+  if (size_of(type_of(input).dtype) == 1) return;  // its gradient has the compute type
   require_type(gradient, {type_of(input).dtype}, type_of(input).name);
 }
 
@@ -243,13 +257,18 @@ TensorReader::TensorReader(const moefuse_tensor& x, const moefuse_recipe& recipe
 
 int TensorReader::width(const Argument& argument, int dimension, const char* name,
                         int copies) const {
-  const std::int64_t size = argument.tensor.shape[dimension];
-  const bool is_fp8 = batch_.recipe.fp8_blocks;
-  const int step = copies * (is_fp8 ? kFp8WidthStep : kVectorElements);
+  const moefuse_tensor& tensor = argument.tensor;
+  const bool is_packed =
+      tensor.dtype == MOEFUSE_UINT8 && dimension == (tensor.strides[2] == 1 ? 2 : 1);
+  const std::int64_t size =
+      std::min<std::int64_t>(tensor.shape[dimension], kMaxExpertStride) * (is_packed ? 2 : 1);
+  const int step = copies * (batch_.recipe ? kQuantizedWidthStep : kVectorElements);
   const int most = copies * kMaxWidth;
   if (size < step || size > most || size % step != 0) {
     fail(Fault::kValue, argument.name, ": expected ", name, " to be a multiple of ", step, " from ",
-         step, " to ", most, is_fp8 ? " under the FP8 block recipe" : "", ", got ", size);
+         step, " to ", most,
+         batch_.recipe ? concatenate(" under the ", name_of(batch_.recipe.kind), " recipe") : "",
+         ", got ", size);
   }
   return static_cast<int>(size / copies);
 }
@@ -288,9 +307,10 @@ ExpertMatrices TensorReader::stack(const Argument& argument, Extent experts, Ext
   return read_expert_matrices(argument, experts, rows, columns);
 }
 
-Weights TensorReader::weights(const Argument& values, const Argument& scales, Extent experts,
-                              Extent rows, Extent columns) const {
-  if (!scales.present()) {
+Weights TensorReader::weights(const WeightArguments& weight, Extent experts, Extent rows,
+                              Extent columns) const {
+  const Argument& values = weight.values;
+  if (!weight.scales.present()) {
     if (values.tensor.dtype == MOEFUSE_FLOAT8_E4M3) {
       fail(Fault::kType, values.name, ": expected ", name_of(batch_.dtype),
            ", as x, or a quantized weight, got float8_e4m3fn without scales");
@@ -298,10 +318,43 @@ Weights TensorReader::weights(const Argument& values, const Argument& scales, Ex
     return {{stack(values, experts, rows, columns)}};
   }
   require_rank(values, 3, "[E, out, in], to go with its scales");
-  require_type(values, {DType::kFloat8}, "float8_e4m3fn, as it has scales");
-  require_recipe(values);
+  const DType dtype = require_type(values, {DType::kFloat8, DType::kUInt8},
+                                   "float8_e4m3fn or uint8, as it has scales");
+  const bool has_byte_scales = size_of(type_of(weight.scales).dtype) == 1;
+  const Recipe::Kind kind = dtype == DType::kUInt8 ? Recipe::kNvfp4
+                            : has_byte_scales      ? Recipe::kMxfp8
+                                                   : Recipe::kFp8Blocks;
+  require_recipe(values, kind);
   require_device(values);
-  const ExpertMatrices matrices = read_expert_matrices(values, experts, rows, columns);
+  return kind == Recipe::kFp8Blocks ? fp8_weights(weight, experts, rows, columns)
+                                    : microscaled_weights(weight, experts, rows, columns);
+}
+
+Weights TensorReader::microscaled_weights(const WeightArguments& weight, Extent experts,
+                                          Extent rows, Extent columns) const {
+  const Microformat format = format_of(batch_.recipe);
+  const int per_byte = values_per_byte(format);
+  if (per_byte > 1) {
+    Extent& packed = weight.values.tensor.strides[2] == 1 ? columns : rows;
+    packed = {"bytes", packed.size / per_byte};
+  }
+  ExpertMatrices matrices = read_expert_matrices(weight.values, experts, rows, columns);
+  Matrix& stored = matrices.stored;
+  stored.columns *= per_byte;
+  if (format == Microformat::kNvfp4) {
+    stored.amax = static_cast<const float*>(array(weight.amax, DType::kFloat32, experts.size));
+  }
+  // The scales have fewer rows than the values only if blocks run down the columns.
+  const bool across = format == Microformat::kMxfp8 && weight.scales.tensor.shape[1] < stored.rows;
+  const MicroscaledTensor like{format, stored.rows, stored.columns, /*grouped=*/false,
+                               across, across};
+  return {{matrices}, false, {}, {{microscales(weight.scales, like, experts), across}}};
+}
+
+Weights TensorReader::fp8_weights(const WeightArguments& weight, Extent experts, Extent rows,
+                                  Extent columns) const {
+  const Argument& scales = weight.scales;
+  const ExpertMatrices matrices = read_expert_matrices(weight.values, experts, rows, columns);
 
   require_device(scales);
   require_type(scales, {DType::kFloat32}, "float32");
@@ -338,8 +391,8 @@ RowScalars TensorReader::row_scalars(const Argument& argument) const {
 
 Blocks TensorReader::blocks(const Argument& argument, Extent experts, int columns,
                             int parts) const {
-  if (!argument.present()) return {};
-  require_recipe(argument);
+  if (!argument.present() || batch_.recipe.is_microscaling()) return {};
+  require_recipe(argument, Recipe::kFp8Blocks);
   require_device(argument);
   require_type(argument, {DType::kUInt8}, "FP8 blocks (uint8)");
   const int width = parts * blocks_in(columns);
@@ -360,6 +413,68 @@ Blocks TensorReader::blocks(const Argument& argument, Extent experts, int column
   return {static_cast<Block*>(data), width, stride / MOEFUSE_BLOCK_BYTES};
 }
 
+// Its values, its scales and its experts' amax follow one another, each with room for any counts.
+MicroscaledTensor TensorReader::kept(const Argument& argument, Extent experts, int columns) const {
+  if (!argument.present() || !batch_.recipe.is_microscaling()) return {};
+  const Microformat format = format_of(batch_.recipe);
+  const std::int64_t squares =
+      std::int64_t{most_row_blocks(batch_.rows, experts.size)} * blocks_in(columns);
+  const std::int64_t bytes = squares * kept_block_bytes(format);
+  auto* data = static_cast<std::uint8_t*>(
+      array(argument, DType::kUInt8, bytes + std::int64_t{sizeof(float)} * experts.size));
+  MicroscaledTensor tensor{format,
+                           batch_.rows,
+                           columns,
+                           /*grouped=*/true,
+                           /*columnwise=*/true,
+                           /*across=*/format == Microformat::kMxfp8};
+  tensor.place(data, data + squares * kBlockSize * kBlockSize / values_per_byte(format), 1);
+  if (format == Microformat::kNvfp4) tensor.amax = reinterpret_cast<float*>(data + bytes);
+  return tensor;
+}
+
+ExpertMatrices TensorReader::byte_matrices(const Argument& argument, DType dtype, Extent experts,
+                                           Extent rows, Extent columns) const {
+  const moefuse_tensor& tensor = argument.tensor;
+  require_rank(argument, 3, "[E, rows, bytes]");
+  require_device(argument);
+  require_type(argument, {dtype}, name_of(dtype));
+  require_shape(argument, {experts, rows, columns});
+  const ExpertMatrices matrices{{tensor.experts != nullptr ? tensor.experts[0] : tensor.data,
+                                 rows.size, columns.size, columns.size},
+                                experts.size,
+                                tensor.strides[0],
+                                false,
+                                tensor.experts};
+  if (rows.size == 0 || columns.size == 0) return matrices;
+  if ((rows.size > 1 && tensor.strides[1] != columns.size) ||
+      (columns.size > 1 && tensor.strides[2] != 1)) {
+    fail(Fault::kValue, argument.name, ": expected contiguous matrices, got strides ",
+         bracketed(tensor.strides, 3));
+  }
+  for (int expert = 0; expert < experts.size; ++expert) {
+    require_aligned(argument, matrices.stored_by<std::uint8_t>(expert).data, kVectorBytes);
+  }
+  return matrices;
+}
+
+ExpertMatrices TensorReader::microscales(const Argument& argument, const MicroscaledTensor& tensor,
+                                         Extent experts) const {
+  const MicroscaledMatrix like = tensor.matrix_at(nullptr, 0, nullptr, tensor.rows);
+  const Extent lines{"padded lines", round_up(like.lines, ScaleAtom::kLines)};
+  const Extent blocks{"padded blocks", round_up(like.blocks(), ScaleAtom::kBlocks)};
+  const bool is_e4m3 =
+      tensor.format == Microformat::kNvfp4 && argument.tensor.dtype == MOEFUSE_FLOAT8_E4M3;
+  return byte_matrices(argument, is_e4m3 ? DType::kFloat8 : DType::kUInt8, experts,
+                       tensor.across ? blocks : lines, tensor.across ? lines : blocks);
+}
+
+const std::uint64_t* TensorReader::random_key(const moefuse_tensor& key) const {
+  const Argument argument{"random_key", key};
+  if (!argument.present()) return nullptr;
+  return static_cast<const std::uint64_t*>(array(argument, DType::kInt64, 1));
+}
+
 void* TensorReader::array(const Argument& argument, DType dtype, std::int64_t size) const {
   const moefuse_tensor& tensor = argument.tensor;
   require_rank(argument, 1, "[values]");
@@ -369,14 +484,19 @@ void* TensorReader::array(const Argument& argument, DType dtype, std::int64_t si
     fail(Fault::kValue, argument.name, ": expected ", size, " contiguous values, got ",
          tensor.shape[0], " with stride ", tensor.strides[0]);
   }
-  const std::size_t alignment = dtype == DType::kFloat8 ? kVectorBytes : size_of(dtype);
+  const std::size_t alignment = size_of(dtype) == 1 ? kVectorBytes : size_of(dtype);
   return size == 0 ? nullptr : require_aligned(argument, tensor.data, alignment);
 }
 
-void TensorReader::require_recipe(const Argument& argument) const {
-  if (batch_.recipe.fp8_blocks) return;
-  fail(Fault::kType, argument.name, ": expected ", name_of(batch_.dtype),
-       ", as there is no recipe, got FP8 blocks");
+void TensorReader::require_recipe(const Argument& argument, Recipe::Kind kind) const {
+  if (batch_.recipe.kind == kind) return;
+  const char* got = kind == Recipe::kFp8Blocks ? "FP8 blocks" : name_of(kind);
+  if (!batch_.recipe) {
+    fail(Fault::kType, argument.name, ": expected ", name_of(batch_.dtype),
+         ", as there is no recipe, got ", got);
+  }
+  fail(Fault::kType, argument.name, ": expected ", name_of(batch_.dtype), " or the format of the ",
+       name_of(batch_.recipe.kind), " recipe, got ", got);
 }
 
 void TensorReader::require_device(const Argument& argument) const {

@@ -6,6 +6,7 @@
 #include "core/blocks.hpp"
 #include "core/views.hpp"
 #include "moefuse/moefuse.h"
+#include "numerics/microscaled_layout.hpp"
 
 namespace moefuse::api {
 
@@ -27,12 +28,32 @@ struct Extent {
 void require_rank(const Argument& argument, int rank, const char* layout);
 
 // Checked against the limit.
+int read_expert_count(const char* name, std::int64_t experts);
 int read_expert_count(const Argument& weights);
+
+Recipe read_recipe(const moefuse_recipe& recipe);
+
+constexpr DType element_type(Microformat format) {
+  return format == Microformat::kMxfp8 ? DType::kFloat8 : DType::kUInt8;
+}
+
+// A weight, and what comes with it if it is quantized.
+struct WeightArguments {
+  Argument values;
+  Argument scales;
+  Argument amax;
+};
 
 int read_device(const Argument& argument);
 
 DType require_type(const Argument& argument, std::initializer_list<DType> allowed,
                    const char* expected);
+
+// Of what TensorReader::kept() reads, for each 128 x 128 values.
+constexpr int kept_block_bytes(Microformat format) {
+  constexpr int kValues = kBlockSize * kBlockSize;
+  return kValues / values_per_byte(format) + kValues / block_size(format);
+}
 
 // Turns the tensors of one call into views, checking each against x. An absent tensor gives an
 // absent view.
@@ -41,7 +62,7 @@ class TensorReader {
   explicit TensorReader(const moefuse_tensor& x, const moefuse_recipe& recipe = {});
   explicit TensorReader(const Batch& batch) : batch_(batch) {}
 
-  // The dimension holds `copies` times the width.
+  // The dimension holds `copies` times the width. NVFP4 has two values in each byte.
   [[nodiscard]] int width(const Argument& argument, int dimension, const char* name,
                           int copies = 1) const;
 
@@ -52,9 +73,9 @@ class TensorReader {
   [[nodiscard]] Matrix matrix(const Argument& argument, Extent rows, Extent columns) const;
   [[nodiscard]] ExpertMatrices stack(const Argument& argument, Extent experts, Extent rows,
                                      Extent columns) const;
-  // In one part, which is quantized if `scales` is present.
-  [[nodiscard]] Weights weights(const Argument& values, const Argument& scales, Extent experts,
-                                Extent rows, Extent columns) const;
+  // In one part, which is quantized if it has scales.
+  [[nodiscard]] Weights weights(const WeightArguments& weight, Extent experts, Extent rows,
+                                Extent columns) const;
   // In the compute type unless `any_float`.
   [[nodiscard]] WeightGradient weight_gradient(const Argument& argument, Extent experts,
                                                Extent rows, Extent columns,
@@ -63,13 +84,27 @@ class TensorReader {
   // Of `parts` matrices side by side, each `columns` wide.
   [[nodiscard]] Blocks blocks(const Argument& argument, Extent experts, int columns,
                               int parts = 1) const;
+  // The columnwise copy of a matrix under a microscaling recipe.
+  [[nodiscard]] MicroscaledTensor kept(const Argument& argument, Extent experts, int columns) const;
+  // Contiguous ones, which may be empty.
+  [[nodiscard]] ExpertMatrices byte_matrices(const Argument& argument, DType dtype, Extent experts,
+                                             Extent rows, Extent columns) const;
+  // Those of a stack like `tensor`.
+  [[nodiscard]] ExpertMatrices microscales(const Argument& argument,
+                                           const MicroscaledTensor& tensor, Extent experts) const;
+  [[nodiscard]] const std::uint64_t* random_key(const moefuse_tensor& key) const;
   // The data of a contiguous vector.
   [[nodiscard]] void* array(const Argument& argument, DType dtype, std::int64_t size) const;
 
  private:
   void require_device(const Argument& argument) const;
   void require_compute_type(const Argument& argument) const;
-  void require_recipe(const Argument& argument) const;
+  void require_recipe(const Argument& argument, Recipe::Kind kind) const;
+
+  [[nodiscard]] Weights fp8_weights(const WeightArguments& weight, Extent experts, Extent rows,
+                                    Extent columns) const;
+  [[nodiscard]] Weights microscaled_weights(const WeightArguments& weight, Extent experts,
+                                            Extent rows, Extent columns) const;
 
   Batch batch_;
 };

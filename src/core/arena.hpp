@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
 #include "core/blocks.hpp"
@@ -30,18 +31,28 @@ class Arena {
     return {take<Block>(row_blocks * width), width, width};
   }
 
+  [[nodiscard]] std::size_t position() const { return position_; }
+
+  // Hands out again all that came after a position, for steps that run when its use has ended.
+  Arena& back_to(std::size_t position) {
+    position_ = position;
+    return *this;
+  }
+
   [[nodiscard]] std::size_t bytes_taken() const { return taken_; }
 
  private:
   static constexpr std::size_t kAlignment = 256;  // keeps the base's alignment to cache lines
 
   void* take_bytes(std::size_t bytes) {
-    void* piece = base_ != nullptr && bytes > 0 ? base_ + taken_ : nullptr;
-    taken_ += round_up(bytes, kAlignment);
+    void* piece = base_ != nullptr && bytes > 0 ? base_ + position_ : nullptr;
+    position_ += round_up(bytes, kAlignment);
+    taken_ = std::max(taken_, position_);
     return piece;
   }
 
   std::byte* base_ = nullptr;
+  std::size_t position_ = 0;
   std::size_t taken_ = 0;
 };
 

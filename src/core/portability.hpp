@@ -6,3 +6,10 @@
 #else
 #define MOEFUSE_HOST_DEVICE inline
 #endif
+
+// For a loop in such code over an array that must stay in a kernel's registers.
+#ifdef __CUDA_ARCH__
+#define MOEFUSE_UNROLL _Pragma("unroll")
+#else
+#define MOEFUSE_UNROLL
+#endif

@@ -32,6 +32,9 @@ struct Matrix {
   int rows = 0;
   int columns = 0;
   std::int64_t stride = 0;
+  // Only for a GEMM's operands under NVFP4: each expert's largest magnitude, from which follows the
+  // tensor scale that the product is still to get.
+  const float* amax = nullptr;
 
   MOEFUSE_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
@@ -42,7 +45,7 @@ struct Matrix {
 
   [[nodiscard]] Matrix column_slice(int first, int count, DType dtype) const {
     return {*this ? static_cast<std::byte*>(data) + first * size_of(dtype) : nullptr, rows, count,
-            stride};
+            stride, amax};
   }
 };
 
@@ -78,15 +81,25 @@ struct WeightScales {
   std::int64_t expert_stride = 0;
   std::int64_t row_stride = 0;
   std::int64_t column_stride = 0;
+  bool are_powers_of_two = false;  // for certain, as they were made so in this call
 
   explicit operator bool() const { return data != nullptr; }
   [[nodiscard]] WeightScales transpose() const {
-    return {data, expert_stride, column_stride, row_stride};
+    return {data, expert_stride, column_stride, row_stride, are_powers_of_two};
   }
 
   [[nodiscard]] MOEFUSE_HOST_DEVICE const float* row(int expert, int row_block) const {
     return data + expert * expert_stride + row_block * row_stride;
   }
+};
+
+// The swizzled scales of weights in the format of a microscaling recipe. The weights' columns count
+// values, and their strides bytes.
+struct WeightMicroscales {
+  ExpertMatrices bytes;
+  bool across = false;  // blocks run down the columns of what lies in memory
+
+  explicit operator bool() const { return static_cast<bool>(bytes); }
 };
 
 // A layer's weights. Where gate and up are tensors of their own there are two parts of one shape
@@ -96,7 +109,9 @@ struct Weights {
 
   ExpertMatrices parts[kMostParts];
   bool side_by_side = false;
-  WeightScales scales[kMostParts] = {};  // present if the parts are E4M3, not of the compute type
+  // One of these is present if the parts are quantized, and not of the compute type.
+  WeightScales scales[kMostParts] = {};
+  WeightMicroscales microscales[kMostParts] = {};
 
   [[nodiscard]] int part_count() const { return parts[1] ? 2 : 1; }
   [[nodiscard]] int rows() const { return parts[0].rows() * (side_by_side ? 1 : part_count()); }
@@ -106,7 +121,8 @@ struct Weights {
   [[nodiscard]] Weights transpose() const {
     return {{parts[0].transpose(), parts[1].transpose()},
             !side_by_side,
-            {scales[0].transpose(), scales[1].transpose()}};
+            {scales[0].transpose(), scales[1].transpose()},
+            {microscales[0], microscales[1]}};
   }
 };
 
@@ -150,8 +166,16 @@ struct Counts {
 
 // How the operands of a layer's GEMMs are quantized.
 struct Recipe {
-  bool fp8_blocks = false;
-  bool power_of_two = true;
+  enum Kind { kNone, kFp8Blocks, kMxfp8, kNvfp4 };
+
+  Kind kind = kNone;
+  bool power_of_two = true;  // FP8 blocks
+  bool hadamard = false;     // NVFP4
+  bool stochastic = false;   //
+  const std::uint64_t* random_key = nullptr;
+
+  explicit operator bool() const { return kind != kNone; }
+  [[nodiscard]] bool is_microscaling() const { return kind == kMxfp8 || kind == kNvfp4; }
 };
 
 constexpr int kCpuDevice = -1;

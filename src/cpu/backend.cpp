@@ -11,9 +11,11 @@
 #include "core/error.hpp"
 #include "cpu/call.hpp"
 #include "cpu/gemms.hpp"
+#include "cpu/microscale.hpp"
 #include "cpu/quantize.hpp"
 #include "cpu/rowwise.hpp"
 #include "cpu/sgemm.hpp"
+#include "cpu/swizzle.hpp"
 
 namespace moefuse::cpu {
 namespace {
@@ -37,6 +39,7 @@ class CpuBackend final : public Backend {
       call_.before.push_back(totals);
       totals = totals + RowTotals::of_group(count);
     }
+    call_.before.push_back(totals);
   }
 
   void linear(const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y) override {
@@ -91,7 +94,10 @@ class CpuBackend final : public Backend {
 
   void quantize(const Quantization& job) override { cpu::quantize(call_, job); }
 
-  void dequantize(const Quantization& job) override { cpu::dequantize(call_, job); }
+  void dequantize(const Quantization& job) override {
+    cpu::dequantize(call_, job);
+    if (job.grouped) clear_spare_rows(job.tensor.stored);
+  }
 
   void linear(const Blocks& x, const Weights& w, const Bias& bias, const Matrix& y) override {
     cpu::linear(call_, x, w, bias, y);
@@ -100,12 +106,12 @@ class CpuBackend final : public Backend {
 
   void linear_activation(const Blocks& x, const Weights& w, const Bias& bias,
                          const ScaledActivation& activation, const Matrix& z,
-                         const Blocks& h_rowwise) override {
+                         const QuantizedActivation& quantized) override {
     const Matrix product = z ? z : temporary(w.rows());
     const Matrix h = temporary(w.rows() / inputs_of(activation.function));
     linear(x, w, bias, product);
     activate(activation, product, h);
-    quantize(h, {h_rowwise, {}});
+    quantize(h, {quantized.rowwise, {}});
   }
 
   void linear_activation_backward(const Blocks& dy, const Weights& w,
@@ -119,16 +125,49 @@ class CpuBackend final : public Backend {
     cpu::activate_backward(call_, activation, z, dh, plain);
 
     if (gradients.h_columnwise) quantize(plain.h, {{}, gradients.h_columnwise});
-    if (!gradients.dz_blocks) return;
-    const int width = z.columns / gradients.dz_parts;
-    for (int part = 0; part < gradients.dz_parts; ++part) {
-      quantize(plain.dz.column_slice(part * width, width, batch().dtype),
-               gradients.dz_blocks.part(part, gradients.dz_parts));
-    }
+    quantize_in_parts(*this, plain.dz, gradients.dz_blocks, gradients.dz_parts);
   }
 
   void sum_outer_products(const Blocks& dy, const Blocks& x, const WeightGradient& dw) override {
     cpu::sum_outer_products(call_, dy, x, dw);
+  }
+
+  void broadcast(const std::vector<ScaleBroadcast>& jobs) override { cpu::broadcast(call_, jobs); }
+
+  void broadcast(const GroupedBroadcast& job, std::int64_t bytes) override {
+    cpu::broadcast(call_, job, bytes);
+  }
+
+  void measure(const Microscaling& job) override { cpu::measure(call_, job); }
+
+  void quantize(const Microscaling& job) override { cpu::quantize(call_, job); }
+
+  void clear_spare_values(const MicroscaledTensor& tensor, std::int64_t bytes) override {
+    auto* values = tensor.values.stored.at<std::uint8_t>(0);
+    std::fill(values + tensor.value_bytes(call_.before.back()), values + bytes, 0);
+  }
+
+  void expand(const Expansion& job) override { cpu::expand(call_, job); }
+
+  void dequantize(const Expansion& job, bool undo_hadamard) override {
+    cpu::dequantize(call_, job, undo_hadamard);
+    if (job.source.grouped) clear_spare_rows(job.target.stored);
+  }
+
+  void swizzle(const MicroscaledTensor& source, ScaleAtom* target, std::int64_t bytes) override {
+    cpu::swizzle(call_, source, target, bytes);
+  }
+
+  void pack(const WeightPacking& job) override { cpu::pack(call_, job); }
+
+  void sum_outer_products(const RowsInRuns& dy, const RowsInRuns& x,
+                          const WeightGradient& dw) override {
+    Call in_runs = call_;
+    for (std::size_t expert = 0; expert < in_runs.experts.size(); ++expert) {
+      in_runs.experts[expert] = {first_expanded_row(call_.before[expert], /*columnwise=*/true),
+                                 round_up(call_.experts[expert].size, kRunValues)};
+    }
+    cpu::sum_outer_products<Matrix>(in_runs, dy, x, dw);
   }
 
  private:
@@ -148,10 +187,10 @@ class CpuBackend final : public Backend {
 const DeviceReport& report() {
   static const DeviceReport kReport{
       "CPU", "blas",
-      concatenate(
-          "threaded FP32 products on ", blas_name(),
-          ", for bfloat16, float16 and float32; "
-          "16-bit outputs and input gradients use a fixed-order kernel; FP8 is widened to FP32")};
+      concatenate("threaded FP32 products on ", blas_name(),
+                  ", for bfloat16, float16 and float32; "
+                  "16-bit outputs and input gradients use a fixed-order kernel; FP8, MXFP8 and "
+                  "NVFP4 are widened to FP32")};
   return kReport;
 }
 

@@ -40,7 +40,7 @@ struct Call {
   bool power_of_two;
   int threads;
   std::vector<Range> experts;     // each one's rows
-  std::vector<RowTotals> before;  // those of the experts before each
+  std::vector<RowTotals> before;  // those of the experts before each, and then of all
 
   [[nodiscard]] int live_rows() const { return experts.back().end(); }
 

@@ -10,6 +10,7 @@
 #include "cpu/convert.hpp"
 #include "cpu/factor.hpp"
 #include "cpu/sgemm.hpp"
+#include "numerics/microscale.hpp"
 #include "numerics/row_scalars.hpp"
 
 namespace moefuse::cpu {
@@ -35,6 +36,12 @@ struct alignas(64) Scratch {
     std::fill_n(sums.begin(), whole_patches(rows) * kBlockColumns, 0.0F);
   }
 
+  void scale_sums(int rows, const ProductScale& scale, int expert) {
+    if (!scale) return;
+    const float factor = scale.of(expert);
+    std::for_each_n(sums.begin(), rows * kBlockColumns, [factor](float& sum) { sum *= factor; });
+  }
+
   void store_sums(DType dtype, const Matrix& out, Range rows, Range columns) {
     for (int row = 0; row < rows.size; ++row) {
       narrow(dtype, sums_of(row), out, rows.begin + row, columns);
@@ -55,6 +62,9 @@ Factor rows_of(const Call& call, const Matrix& x, int /*expert*/, bool as_depth)
 Factor rows_of(const Call& call, const Blocks& x, int expert, bool as_depth) {
   return {BlockLines{x, as_depth, call.before[expert].rows, call.before[expert].blocks}, false};
 }
+
+const float* amax_of(const Matrix& x) { return x.amax; }
+const float* amax_of(const Blocks& /*x*/) { return nullptr; }
 
 // The columns that one of two weights side by side multiplies.
 Matrix part_of(const Call& call, const Matrix& x, int part, int parts) {
@@ -150,6 +160,7 @@ void multiply_rows(const Call& call, const Rows& x, const Weights& w, const Bias
         const Factor weights = weights_of<T>(call, w, part, segment.expert);
         multiply_block(product, rows, segment.rows, weights, columns, {0, depth}, scratch);
       }
+      scratch.scale_sums(segment.rows.size, {amax_of(x), w.parts[0].stored.amax}, segment.expert);
       if (bias.values) add_bias<T>(bias, segment, columns, scratch);
       scratch.store_sums(call.dtype, y, segment.rows, columns);
     });
@@ -190,6 +201,7 @@ void sum_outer_products(const Call& call, const Rows& dy, const Rows& x, const W
       scratch.clear_sums(rows.size);
       multiply_block(Product::kBlas, rows_of(call, dy, expert, true), rows,
                      rows_of(call, x, expert, true), columns, call.experts[expert], scratch);
+      scratch.scale_sums(rows.size, {amax_of(dy), amax_of(x)}, expert);
       store_gradient(dw, target, rows, columns, scratch);
     });
   });

@@ -11,9 +11,10 @@
 namespace moefuse::cuda {
 
 // The report lives as long as the library.
-const DeviceReport& report(int device);
+const DeviceReport& report(int device, bool force_portable);
 
 // Launches nothing. Throws Fault::kNoKernel if the batch's device has no kernels.
-std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, void* stream);
+std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, void* stream,
+                                      bool force_portable);
 
 }  // namespace moefuse::cuda

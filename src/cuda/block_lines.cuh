@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "core/blocks.hpp"
+#include "cuda/magnitudes.cuh"
 #include "cuda/strip.cuh"
 #include "cuda/tile.hpp"
 #include "cuda/vector.cuh"
@@ -31,6 +32,12 @@ class BlockLines {
     return (lane_index() % kLineLanes + kLineLanes * chunk) * kChunkValues;
   }
 
+  template <class Body>
+  static __device__ __forceinline__ void for_each_chunk(Body body) {
+#pragma unroll
+    for (int i = 0; i < kLines * kChunks; ++i) body(i / kChunks, i % kChunks);
+  }
+
   static __device__ __forceinline__ BlockLines rows_of(const Staged& strip) {
     BlockLines lines;
     for_each_chunk([&](int i, int chunk) {
@@ -45,13 +52,9 @@ class BlockLines {
     BlockLines lines;
     for_each_chunk([&](int i, int chunk) {
       if constexpr (sizeof(T) == 2) {
-        // A fragment is rows 2w and 2w + 1 of four strips, which gives each lane its word w.
-        const int lane = lane_index();
-        const Staged& strip = strips[lane % 8 / 2 + kLineLanes * chunk];
-        const int row = lane / 8 * 2 + lane % 2;
         std::uint32_t* words = lines.chunks_[i][chunk].words;
-        load_transposed_fragments(&strip.vectors[row][2 * warp + i], words);
-        load_transposed_fragments(&strip.vectors[row + 8][2 * warp + i], words + 4);
+        load_transposed_fragments(fragment_row(strips, warp, i, chunk, 0), words);
+        load_transposed_fragments(fragment_row(strips, warp, i, chunk, 1), words + 4);
       } else {
         const Staged& strip = strips[depth(chunk) / kStripLines];
         T values[kChunkValues];
@@ -66,25 +69,71 @@ class BlockLines {
     return lines;
   }
 
+  // These two are the ways back, for a 16-bit type. chunk_of(i, chunk) is a VectorPair.
+
+  template <class ChunkOf>
+  static __device__ __forceinline__ void write_rows(Staged& strip, ChunkOf chunk_of) {
+    for_each_chunk([&](int i, int chunk) {
+      reinterpret_cast<VectorPair*>(strip.vectors[line(i)])[depth(chunk) / kChunkValues] =
+          chunk_of(i, chunk);
+    });
+  }
+
+  template <class ChunkOf>
+  static __device__ __forceinline__ void write_columns(Staged* strips, int warp, ChunkOf chunk_of) {
+    for_each_chunk([&](int i, int chunk) {
+      const VectorPair pair = chunk_of(i, chunk);
+#if __CUDA_ARCH__ >= 900
+      store_transposed_fragments(fragment_row(strips, warp, i, chunk, 0), pair.first);
+      store_transposed_fragments(fragment_row(strips, warp, i, chunk, 1), pair.second);
+#else
+      const auto values = bit_cast<Chunk>(pair);
+      Staged& strip = strips[depth(chunk) / kStripLines];
+#pragma unroll
+      for (int row = 0; row < kChunkValues; ++row) {
+        reinterpret_cast<std::uint16_t*>(strip.vectors[row])[warp * kStripLines + line(i)] =
+            values.words[row / 2] >> row % 2 * 16;
+      }
+#endif
+    });
+  }
+
+  // Of a 16-bit type, from fill(i, chunk, values).
+  template <class Fill>
+  static __device__ __forceinline__ BlockLines rounded(Fill fill) {
+    BlockLines lines;
+    for_each_chunk([&](int i, int chunk) {
+      float values[kChunkValues];
+      fill(i, chunk, values);
+#pragma unroll
+      for (int first = 0; first < kChunkValues; first += 2) {
+        lines.chunks_[i][chunk].words[first / 2] = pack_pair<T>(values[first], values[first + 1]);
+      }
+    });
+    return lines;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float2 pair(int i, int chunk, int index) const {
+    return chunks_[i][chunk].pair(index);
+  }
+
+  // A word with that pair's signs in bits 15 and 31.
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t signs(int i, int chunk, int index) const {
+    const std::uint32_t* words = chunks_[i][chunk].words + index * sizeof(T) / 2;
+    return sizeof(T) == 2 ? words[0] : __byte_perm(words[0], words[1], 0x7632);
+  }
+
   // The largest magnitude in all of line i, NaNs apart.
   [[nodiscard]] __device__ __forceinline__ float amax(int i) const {
-    std::uint32_t largest[kChunks] = {};
-#pragma unroll
-    for (int chunk = 0; chunk < kChunks; ++chunk) {
-#pragma unroll
-      for (const std::uint32_t word : chunks_[i][chunk].words) {
-        largest[chunk] = larger_magnitudes(largest[chunk], word);
-      }
-    }
-    std::uint32_t word = larger_magnitudes(largest[0], largest[1]);
-    word = larger_magnitudes(word, __shfl_xor_sync(kAllLanes, word, 1));
-    word = larger_magnitudes(word, __shfl_xor_sync(kAllLanes, word, 2));
-    if constexpr (sizeof(T) == 2) {
-      const float2 pair = unpack_pair<T>(word);
-      return fmaxf(fabsf(pair.x), fabsf(pair.y));
-    } else {
-      return __uint_as_float(word);
-    }
+    std::uint32_t word = larger_magnitudes<T>(largest_word(i, 0), largest_word(i, 1));
+    word = larger_magnitudes<T>(word, __shfl_xor_sync(kAllLanes, word, 1));
+    word = larger_magnitudes<T>(word, __shfl_xor_sync(kAllLanes, word, 2));
+    return larger_in_word<T>(word);
+  }
+
+  template <bool kKeepsNan>
+  [[nodiscard]] __device__ __forceinline__ float chunk_amax(int i, int chunk) const {
+    return larger_in_word<T, kKeepsNan>(largest_word<kKeepsNan>(i, chunk));
   }
 
   [[nodiscard]] __device__ __forceinline__ Vector cast(int i, int chunk, float multiplier) const {
@@ -133,22 +182,22 @@ class BlockLines {
     }
   };
 
-  template <class Body>
-  static __device__ __forceinline__ void for_each_chunk(Body body) {
-#pragma unroll
-    for (int i = 0; i < kLines * kChunks; ++i) body(i / kChunks, i % kChunks);
+  // A fragment is rows 2w and 2w + 1 of four strips, which gives each lane word w of a column.
+  template <class Strip>
+  static __device__ auto* fragment_row(Strip* strips, int warp, int i, int chunk, int half) {
+    const int lane = lane_index();
+    return &strips[lane % 8 / 2 + kLineLanes * chunk]
+                .vectors[8 * half + lane / 8 * 2 + lane % 2][2 * warp + i];
   }
 
-  // Value by value. A NaN loses to a number, and the signs of 16-bit results mean nothing.
-  static __device__ std::uint32_t larger_magnitudes(std::uint32_t a, std::uint32_t b) {
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    } else if constexpr (std::is_same_v<T, Float16>) {
-      asm("max.xorsign.abs.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    } else {
-      a = __float_as_uint(fmaxf(__uint_as_float(a), fabsf(__uint_as_float(b))));
+  template <bool kKeepsNan = false>
+  [[nodiscard]] __device__ __forceinline__ std::uint32_t largest_word(int i, int chunk) const {
+    std::uint32_t largest = 0;
+#pragma unroll
+    for (const std::uint32_t word : chunks_[i][chunk].words) {
+      largest = larger_magnitudes<T, kKeepsNan>(largest, word);
     }
-    return a;
+    return largest;
   }
 
   Chunk chunks_[kLines][kChunks];

@@ -10,6 +10,7 @@ namespace moefuse::cuda {
 struct Call {
   Queue queue;
   DType dtype;
+  int rows;
   bool power_of_two;  // FP8 scales
   Plan plan;
 };

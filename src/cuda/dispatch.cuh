@@ -17,21 +17,30 @@ void visit_element(DType dtype, Visitor visit) {
   dtype == DType::kBFloat16 ? visit(BFloat16{}) : visit(Float16{});
 }
 
-// Calls `visit` with the activation's VectorActivation.
+// The same for a quantizer's input, which may be FP32.
 template <class Visitor>
-void visit_activation(DType dtype, const ScaledActivation& activation, Visitor visit) {
+void visit_any_element(DType dtype, Visitor visit) {
+  dtype == DType::kFloat32 ? visit(float{}) : visit_element(dtype, visit);
+}
+
+// Calls `visit` with the activation's VectorActivation.
+template <class T, class Visitor>
+auto visit_activation_of(const ScaledActivation& activation, Visitor visit) {
   const GateLayout layout = activation.layout;
   const auto visit_function = [&](auto function) {
-    visit_element(dtype, [&](auto element) {
-      using T = decltype(element);
-      using Function = decltype(function);
-      if constexpr (Function::kInputs == 2) {
-        if (layout.run == 1) return visit(VectorActivation<T, Function, true>(function, layout));
-      }
-      visit(VectorActivation<T, Function, false>(function, layout));
-    });
+    using Function = decltype(function);
+    if constexpr (Function::kInputs == 2) {
+      if (layout.run == 1) return visit(VectorActivation<T, Function, true>(function, layout));
+    }
+    return visit(VectorActivation<T, Function, false>(function, layout));
   };
-  std::visit(visit_function, activation.function);
+  return std::visit(visit_function, activation.function);
+}
+
+template <class Visitor>
+void visit_activation(DType dtype, const ScaledActivation& activation, Visitor visit) {
+  visit_element(dtype,
+                [&](auto element) { visit_activation_of<decltype(element)>(activation, visit); });
 }
 
 }  // namespace moefuse::cuda

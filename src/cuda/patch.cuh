@@ -11,7 +11,36 @@
 
 namespace moefuse::cuda {
 
-__device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
+constexpr int kPatchThreads = kSlabStrips * kWarpSize;
+
+// Enough thread blocks on an SM that some are always loading. Ampere needs the registers to convert
+// to E4M3 in software.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+template <class T>
+constexpr int kResidentPatches = sizeof(T) == 4 ? 1 : 2;
+#else
+template <class T>
+constexpr int kResidentPatches = sizeof(T) == 4 ? 2 : 4;
+#endif
+
+template <class T>
+constexpr std::size_t kStagedBytes = kSlabStrips * sizeof(StripOf<sizeof(T)>);
+
+template <class T>
+__device__ StripOf<sizeof(T)>* staged_strips() {
+  extern __shared__ Vector dynamic_shared[];
+  return reinterpret_cast<StripOf<sizeof(T)>*>(dynamic_shared);
+}
+
+// Of the values of all threads, which are not negative and so compare as integers. Each call in a
+// kernel needs a slot of its own.
+template <int kSlot = 0>
+__device__ float largest_in_thread_block(float value) {
+  __shared__ std::uint32_t of_warp[kSlabStrips];
+  of_warp[warp_index()] = __reduce_max_sync(kAllLanes, __float_as_uint(value));
+  __syncthreads();
+  return __uint_as_float(__reduce_max_sync(kAllLanes, of_warp[lane_index() % kSlabStrips]));
+}
 
 // 128 x 128 values of a group of rows, or with two folds 256 x 64. Patches next to each other in a
 // row of the tensor run together.
@@ -40,10 +69,9 @@ struct Patch {
   }
 
   template <class T>
-  static __device__ Patch of_batch(const Plan& plan, const Matrix& x) {
-    Patch patch = numbered(x.columns);
-    patch.expert =
-        plan.find_expert([&](const ExpertStart& start) { return above(start) <= patch.down; });
+  static __device__ Patch of_batch(const Plan& plan, const Matrix& x, uint3 block = blockIdx) {
+    Patch patch = numbered(block.x, x.columns);
+    patch.expert = expert_of(plan, patch.down);
     const ExpertStart& start = plan.starts[patch.expert];
     const int end_row = patch.expert < plan.experts ? plan.first_row(patch.expert + 1) : x.rows;
     patch.first_row = (patch.down - above(start)) * kRows;
@@ -52,9 +80,9 @@ struct Patch {
   }
 
   template <class T>
-  static __device__ Patch of_stack(const ExpertMatrices& stack) {
-    Patch patch = numbered(stack.stored.columns);
-    patch.expert = static_cast<int>(blockIdx.y);
+  static __device__ Patch of_stack(const ExpertMatrices& stack, uint3 block = blockIdx) {
+    Patch patch = numbered(block.x, stack.stored.columns);
+    patch.expert = static_cast<int>(block.y);
     patch.first_row = patch.down * kRows;
     patch.group = stack.stored_by<T>(patch.expert);
     return patch;
@@ -63,9 +91,16 @@ struct Patch {
   [[nodiscard]] __device__ int first_column() const { return across * kColumns; }
 
   // As a square of eight strips, in which the folds lie side by side. Zeros stand in for whatever
-  // lies past the group's edges or its first `rows`.
-  template <class T>
+  // lies past the group's edges or its first `rows`. Copies of kWholeVectors take fewer
+  // instructions.
+  template <class T, bool kWholeVectors = false>
   __device__ __forceinline__ void stage(StripOf<sizeof(T)>* strips, int rows) const {
+    start_staging<T, kWholeVectors>(strips, rows);
+    finish_staging();
+  }
+
+  template <class T, bool kWholeVectors>
+  __device__ __forceinline__ void start_staging(StripOf<sizeof(T)>* strips, int rows) const {
     constexpr int kLineVectors = StripOf<sizeof(T)>::kLineVectors;
     constexpr int kLinesPerPass = kWarpSize / kLineVectors;
     constexpr int kValues = kVectorBytes / sizeof(T);
@@ -76,21 +111,42 @@ struct Patch {
     const int row = first_row + fold * kBlockSize + warp_index() * kStripLines + line;
     const int column = first_column() + vector * kValues % kColumns;
     const int bytes = larger(0, smaller(kValues, group.columns - column)) * int{sizeof(T)};
-    const T* source = group.at<T>(row, column);
+    const T* first = group.at<T>(row, column);
 #pragma unroll
     for (int below = 0; below < kStripLines; below += kLinesPerPass) {
-      start_copy(&strips[warp_index()].vectors[line + below][vector], source,
-                 row + below < rows ? bytes : 0);
-      source += kLinesPerPass * group.stride;
+      Vector* target = &strips[warp_index()].vectors[line + below][vector];
+      const T* source = rows_below<T>(first, below, group);
+      if constexpr (kWholeVectors) {
+        start_copy_or_clear(target, source, below < (bytes > 0 ? rows - row : 0));
+      } else {
+        start_copy(target, source, row + below < rows ? bytes : 0);
+      }
     }
+  }
+
+  static __device__ __forceinline__ void finish_staging() {
     wait_for_copies();
     __syncthreads();
   }
 
  private:
-  static __device__ Patch numbered(int columns) {
+  static __device__ Patch numbered(unsigned number, int columns) {
     const auto in_row = static_cast<unsigned>(ceil_div(columns, kColumns));
-    return {static_cast<int>(blockIdx.x / in_row), static_cast<int>(blockIdx.x % in_row), 0, 0, {}};
+    return {static_cast<int>(number / in_row), static_cast<int>(number % in_row), 0, 0, {}};
+  }
+
+  // Plan::find_expert() by a whole warp, as each step of a search waits as long as the patch's
+  // load.
+  static __device__ int expert_of(const Plan& plan, int down) {
+    int expert = 0;
+    int step = 1;
+    while (step * kWarpSize < plan.experts) step *= kWarpSize;
+    for (; step > 0; step /= kWarpSize) {
+      const int probe = expert + (lane_index() + 1) * step;
+      const bool is_reached = probe <= plan.experts && above(plan.starts[probe]) <= down;
+      expert += __popc(__ballot_sync(kAllLanes, static_cast<int>(is_reached))) * step;
+    }
+    return expert;
   }
 
   static __device__ int above(const ExpertStart& start) {

@@ -66,7 +66,8 @@ __global__ void plan_kernel(const __grid_constant__ Source counts, int rows, Pla
   }
 
   const auto sum = [](int value) { return sum_over_lanes<kWarpSize>(value); };
-  start = {{sum(start.rows), sum(start.padded_rows), sum(start.blocks), sum(start.padded_blocks)},
+  start = {{sum(start.rows), sum(start.padded_rows), sum(start.blocks), sum(start.padded_blocks),
+            sum(start.runs), sum(start.half_blocks)},
            {sum(start.tiles.pairs), sum(start.tiles.singles)}};
   rank = sum(rank);
   if (lane_index() != 0) return;

@@ -15,23 +15,8 @@
 namespace moefuse::cuda {
 namespace {
 
-constexpr int kThreads = kSlabStrips * kWarpSize;
-
-// Enough thread blocks on an SM that some are always loading.
 template <class T>
-constexpr int kResidentBlocks = sizeof(T) == 4 ? 2 : 4;
-
-template <class T>
-constexpr std::size_t kStagedBytes = kSlabStrips * sizeof(StripOf<sizeof(T)>);
-
-template <class T>
-__device__ StripOf<sizeof(T)>* staged_strips() {
-  extern __shared__ Vector dynamic_shared[];
-  return reinterpret_cast<StripOf<sizeof(T)>*>(dynamic_shared);
-}
-
-template <class T>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+__global__ void __launch_bounds__(kPatchThreads, kResidentPatches<T>)
     quantize_blocks_kernel(Plan plan, Matrix x, BlockCopies copies, bool power_of_two) {
   const auto patch = Patch<1>::of_batch<T>(plan, x);
   if (patch.expert == plan.experts) return;
@@ -68,18 +53,10 @@ struct QuantizedPatch : Patch<kFolds> {
   }
 };
 
-// Of the values of all threads, which are not negative and so compare as integers.
-__device__ float largest_in_thread_block(float value) {
-  __shared__ std::uint32_t of_warp[kSlabStrips];
-  of_warp[warp_index()] = __reduce_max_sync(kAllLanes, __float_as_uint(value));
-  __syncthreads();
-  return __uint_as_float(__reduce_max_sync(kAllLanes, of_warp[lane_index() % kSlabStrips]));
-}
-
 // Two folds are for columns with a scale each, which in a ragged batch begin at any byte. They
 // halve the number of ends. Four would read too little of each row.
 template <class T, int kFolds>
-__global__ void __launch_bounds__(kThreads, kResidentBlocks<T>)
+__global__ void __launch_bounds__(kPatchThreads, kResidentPatches<T>)
     // NOLINTNEXTLINE(readability-function-cognitive-complexity): its loops are all unrolled
     quantize_tensor_kernel(Plan plan, Quantization job, bool power_of_two) {
   using Lines = BlockLines<T>;
@@ -163,7 +140,7 @@ __global__ void dequantize_kernel(Plan plan, Quantization job) {
   if (column >= patch.group.columns) return;
   const int end_row = smaller(patch.first_row + kBlockSize, patch.group.rows);
   for (int row = patch.first_row + thread / kBlockSize; row < end_row;
-       row += kThreads / kBlockSize) {
+       row += kPatchThreads / kBlockSize) {
     *patch.group.at<float>(row, column) =
         patch.is_spare ? 0.0F : job.dequantized(patch.quantized, row, column);
   }
@@ -175,7 +152,7 @@ void quantize_in_patches(const Call& call, const Quantization& job) {
     allow_shared_bytes(quantize_tensor_kernel<T, kFolds>, kStagedBytes<T>);
   }
   launch(quantize_tensor_kernel<T, kFolds>,
-         {QuantizedPatch<kFolds>::grid(call.plan, job), kThreads, kStagedBytes<T>}, call.queue,
+         {QuantizedPatch<kFolds>::grid(call.plan, job), kPatchThreads, kStagedBytes<T>}, call.queue,
          call.plan, job, call.power_of_two);
 }
 
@@ -185,8 +162,8 @@ void quantize(const Call& call, const Matrix& x, const BlockCopies& copies) {
   const dim3 patches(Patch<1>::most_in_batch(x, call.plan.experts));
   visit_element(call.dtype, [&](auto element) {
     using T = decltype(element);
-    launch(quantize_blocks_kernel<T>, {patches, kThreads, kStagedBytes<T>}, call.queue, call.plan,
-           x, copies, call.power_of_two);
+    launch(quantize_blocks_kernel<T>, {patches, kPatchThreads, kStagedBytes<T>}, call.queue,
+           call.plan, x, copies, call.power_of_two);
   });
 }
 
@@ -201,15 +178,13 @@ void quantize(const Call& call, const Quantization& job) {
   };
   if (job.dtype == DType::kFloat8) {
     quantize_in_patches<Float8, 1>(call, job);
-  } else if (job.dtype == DType::kFloat32) {
-    launch_for(float{});
   } else {
-    visit_element(job.dtype, launch_for);
+    visit_any_element(job.dtype, launch_for);
   }
 }
 
 void dequantize(const Call& call, const Quantization& job) {
-  launch(dequantize_kernel, {QuantizedPatch<1>::grid(call.plan, job), kThreads}, call.queue,
+  launch(dequantize_kernel, {QuantizedPatch<1>::grid(call.plan, job), kPatchThreads}, call.queue,
          call.plan, job);
 }
 

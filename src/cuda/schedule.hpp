@@ -3,6 +3,8 @@
 // blocks may claim items from an atomic counter without costing determinism.
 #pragma once
 
+#include <cstdint>
+
 #include "core/blocks.hpp"
 #include "core/integers.hpp"
 #include "core/portability.hpp"
@@ -121,6 +123,12 @@ struct RowSchedule {
   int column_tiles;
   int depth;
 
+  // For any counts. Each expert may leave half a pair empty.
+  [[nodiscard]] int most_work_items(int rows) const {
+    const std::int64_t tiles = std::int64_t{most_row_blocks(rows, plan.experts)} * column_tiles;
+    return static_cast<int>((tiles + smaller(rows, plan.experts)) / kPairSize);
+  }
+
   [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work) const {
     const int expert = plan.find_expert(
         [&](const ExpertStart& start) { return start.tiles.work_items(column_tiles) <= work; });
@@ -155,6 +163,11 @@ struct WeightSchedule {
   int column_tiles;
   int lines;
   bool skips_empty_experts = false;
+  bool in_runs = false;  // the operands are RowsInRuns
+
+  [[nodiscard]] int work_items() const {
+    return plan.experts * TileStack::covering(lines).work_items(column_tiles);
+  }
 
   [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work) const {
     const TileStack stack = TileStack::covering(lines);
@@ -166,11 +179,13 @@ struct WeightSchedule {
     const int count = plan.count(expert);
     if (count == 0 && skips_empty_experts) return TilePair::none();  // so are all that follow
     const PairPlace place = PairPlace::of(work % items, stack, column_tiles);
+    const int first_row = in_runs ? start.runs * kRunValues : start.rows;
+    const int depth = in_runs ? round_up(count, kRunValues) : count;
     const auto tile = [&](int rank) -> Tile {
       const int origin = place.first_line(rank);
       const int line_end = smaller(kTileLines, lines - origin);
-      return {expert, origin,        0,           line_end, place.first_box(rank), start.rows,
-              count,  place.stacked, start.blocks};
+      return {expert, origin,        0,           line_end, place.first_box(rank), first_row,
+              depth,  place.stacked, start.blocks};
     };
     return {{tile(0), tile(1)}};
   }

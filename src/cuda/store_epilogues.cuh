@@ -12,6 +12,7 @@
 #include "cuda/tile.hpp"
 #include "cuda/vector.cuh"
 #include "numerics/floats.hpp"
+#include "numerics/microscale.hpp"
 
 namespace moefuse::cuda {
 
@@ -42,16 +43,18 @@ struct AccumulateEpilogue {
   using Walk = StripWalk<kStripVectors>;
 
   WeightGradient out;
+  ProductScale scale{};  // applied here, where there are registers to spare
 
   // Prefetching the earlier values is slower, whether just in time or a tile ahead.
   __device__ void prefetch(const Strip& /*strip*/) const {}
 
   __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product) const {
+    const float factor = scale ? scale.of(strip.expert) : 1.0F;
     visit_float(out.dtype, [&](auto element) {
       if constexpr (std::is_same_v<decltype(element), float>) {
-        finish_fp32(strip, product);
+        finish_fp32(strip, product, factor);
       } else {
-        finish_16_bit<decltype(element)>(strip, product);
+        finish_16_bit<decltype(element)>(strip, product, factor);
       }
     });
   }
@@ -72,28 +75,30 @@ struct AccumulateEpilogue {
     }
   }
 
-  static __device__ float4 read(const StripBuffer& product, int pass) {
-    return bit_cast<float4>(product.vectors[Strips::row_of(Walk::line(pass))][Walk::vector()]);
+  static __device__ float4 read(const StripBuffer& product, int pass, float factor) {
+    const auto sums =
+        bit_cast<float4>(product.vectors[Strips::row_of(Walk::line(pass))][Walk::vector()]);
+    return {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
   }
 
   // L2 does the addition, so that nobody waits for a load. Each element has this one writer, which
   // keeps it deterministic. The instruction takes subnormal values for zero.
-  __device__ __forceinline__ void finish_fp32(const Strip& strip,
-                                              const StripBuffer& product) const {
+  __device__ __forceinline__ void finish_fp32(const Strip& strip, const StripBuffer& product,
+                                              float factor) const {
     for_each_line<float>(strip, [&](int pass, float* target) {
       if (out.accumulate) {
-        add_in_l2(target, read(product, pass));
+        add_in_l2(target, read(product, pass, factor));
       } else {
         store_once_if(true, reinterpret_cast<Vector*>(target),
-                      bit_cast<Vector>(read(product, pass)));
+                      bit_cast<Vector>(read(product, pass, factor)));
       }
     });
   }
 
   // L2 would round the sums before adding them, and then again.
   template <class Out>
-  __device__ __forceinline__ void finish_16_bit(const Strip& strip,
-                                                const StripBuffer& product) const {
+  __device__ __forceinline__ void finish_16_bit(const Strip& strip, const StripBuffer& product,
+                                                float factor) const {
     uint2 earlier[Walk::kPasses] = {};
     if (out.accumulate) {
       for_each_line<Out>(strip, [&](int pass, const Out* target) {
@@ -101,7 +106,7 @@ struct AccumulateEpilogue {
       });
     }
     for_each_line<Out>(strip, [&](int pass, Out* target) {
-      const float4 sums = read(product, pass);
+      const float4 sums = read(product, pass, factor);
       const float2 low = unpack_pair<Out>(earlier[pass].x);
       const float2 high = unpack_pair<Out>(earlier[pass].y);
       store_once(reinterpret_cast<uint2*>(target),

@@ -18,6 +18,9 @@ constexpr int kTileSlabs = kTileBoxes / kSlabBoxes;
 constexpr int kSlabColumns = kSlabBoxes * kBoxSize;
 constexpr int kStripLines = 16;
 
+// Which of an operand's two dimensions is contiguous in memory.
+enum class Contiguous { kDepth, kOutput };
+
 struct alignas(16) Tile {
   int expert;             // negative once the work has run out
   int origin;             // line l is output row origin + l

@@ -8,6 +8,7 @@
 
 #include "core/views.hpp"
 #include "numerics/floats.hpp"
+#include "numerics/fp8.hpp"
 
 namespace moefuse::cuda {
 
@@ -17,7 +18,14 @@ constexpr unsigned kAllLanes = 0xffffffffU;
 using Vector = uint4;
 static_assert(sizeof(Vector) == kVectorBytes);
 
+struct VectorPair {
+  Vector first;
+  Vector second;
+};
+
 __device__ __forceinline__ int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+__device__ __forceinline__ int warp_index() { return static_cast<int>(threadIdx.x / kWarpSize); }
 
 __device__ __forceinline__ bool in_all_lanes(bool condition) {
   return __all_sync(kAllLanes, static_cast<int>(condition)) != 0;
@@ -65,12 +73,27 @@ __device__ __forceinline__ float2 unpack_pair(std::uint32_t word) {
 
 // Four E4M3 values, x lowest.
 __device__ __forceinline__ std::uint32_t pack_fp8(float4 v) {
+#if __CUDA_ARCH__ >= 890
   std::uint32_t word;
   asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
       " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
       : "=r"(word)
       : "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
   return word;
+#else
+  // Rounded as Float4::nearest_magnitude() explains, and then scaled so that FP32's subnormals are
+  // E4M3's. The code and its sign end up in byte 3.
+  const auto code = [](float value) {
+    float x;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(x) : "f"(fabsf(value)), "f"(Float8::kLargest));
+    const float pivot = fmaxf(x, 0x1.8p-6F);
+    const float rounded = fmaf(pivot, 0x1p20F, -fmaf(pivot, 0x1p20F, -x));
+    return (__float_as_uint(rounded * 0x1p-120F) << 4 & 0x7f000000U) |
+           (__float_as_uint(value) & 0x80000000U);
+  };
+  return __byte_perm(__byte_perm(code(v.x), code(v.y), 0x73),
+                     __byte_perm(code(v.z), code(v.w), 0x73), 0x5410);
+#endif
 }
 
 // A Vector widened to FP32.
@@ -100,6 +123,16 @@ __device__ __forceinline__ Vector* vector_at(const Matrix& matrix, int row, int 
   return reinterpret_cast<Vector*>(matrix.at<std::uint16_t>(row, column));
 }
 
+// In one instruction, as a stride fits 32 bits.
+template <class T, class Pointee>
+__device__ __forceinline__ Pointee* rows_below(Pointee* first, unsigned rows,
+                                               const Matrix& matrix) {
+  asm("mad.wide.u32 %0, %1, %2, %0;"
+      : "+l"(first)
+      : "r"(static_cast<unsigned>(matrix.stride)), "r"(rows * unsigned{sizeof(T)}));
+  return first;
+}
+
 // For data that a kernel touches once: it is first to leave L2, ahead of the GEMM's operands. The
 // condition is a predicate, not a branch, so that neighbouring work can be scheduled across it.
 __device__ __forceinline__ Vector load_once_if(bool condition, const Vector* source) {
@@ -109,6 +142,28 @@ __device__ __forceinline__ Vector load_once_if(bool condition, const Vector* sou
       : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
       : "r"(static_cast<int>(condition)), "l"(source));
   return v;
+}
+
+// One, four or eight bytes that no kernel writes meanwhile, or zeros. One byte arrives as a word.
+// L2 fetches the rest of the line.
+template <class Value, int kBytes = sizeof(Value)>
+__device__ __forceinline__ Value load_read_only_if(bool condition, const void* source) {
+#define MOEFUSE_LOAD(what)                                                              \
+  asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.L2::128B" what ", [%3]; }" \
+      : "+r"(words.x), "+r"(words.y)                                                    \
+      : "r"(static_cast<int>(condition)), "l"(source))
+  uint2 words{};
+  if constexpr (kBytes == 8) {
+    MOEFUSE_LOAD(".v2.b32 {%0, %1}");
+    return bit_cast<Value>(words);
+  } else if constexpr (kBytes == 4) {
+    MOEFUSE_LOAD(".b32 %0");
+    return bit_cast<Value>(words.x);
+  } else {
+    MOEFUSE_LOAD(".u8 %0");
+    return words.x;
+  }
+#undef MOEFUSE_LOAD
 }
 
 __device__ __forceinline__ void store_once_if(bool condition, Vector* target, Vector v) {
@@ -146,12 +201,40 @@ __device__ __forceinline__ void start_copy(Vector* shared, const void* source, i
                : "memory");
 }
 
+// The same for all of a vector or none. L2 fetches the rest of its line, which a later step wants.
+__device__ __forceinline__ void start_copy_or_clear(Vector* shared, const void* source,
+                                                    bool copies) {
+  asm volatile(
+      "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; "
+      "}" ::"r"(address_of(shared)),
+      "l"(source), "r"(static_cast<int>(copies))
+      : "memory");
+}
+
+__device__ __forceinline__ void close_copy_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Until no more than this many are in flight.
+template <int kPending>
+__device__ __forceinline__ void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 // Loads four 8x8 fragments of 16-bit values. Lane l gives the address of row l % 8 of fragment
-// l / 8, and gets rows 2 (l % 4) and 2 (l % 4) + 1 of column l / 4 of each.
+// l / 8, and gets columns 2 (l % 4) and 2 (l % 4) + 1 of row l / 4 of each.
+__device__ __forceinline__ void load_fragments(const Vector* row, std::uint32_t* words) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address_of(row))
+               : "memory");
+}
+
+// The same, but it gets rows 2 (l % 4) and 2 (l % 4) + 1 of column l / 4 of each.
 __device__ __forceinline__ void load_transposed_fragments(const Vector* row, std::uint32_t* words) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -159,11 +242,28 @@ __device__ __forceinline__ void load_transposed_fragments(const Vector* row, std
                : "memory");
 }
 
-// Adds to four consecutive floats, with no reply to wait for.
+// The way back, from Hopper on.
+__device__ __forceinline__ void store_transposed_fragments(Vector* row, Vector words) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   address_of(row)),
+               "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
+// Adds to four consecutive floats that nobody else writes. From Hopper on, with no reply to wait
+// for.
 __device__ __forceinline__ void add_in_l2(float* target, float4 v) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(v.x), "f"(v.y),
                "f"(v.z), "f"(v.w)
                : "memory");
+#else
+  // Four scalar additions would each touch every sector.
+  const float4 earlier = __ldcs(reinterpret_cast<const float4*>(target));
+  store_once_if(
+      true, reinterpret_cast<Vector*>(target),
+      bit_cast<Vector>(float4{earlier.x + v.x, earlier.y + v.y, earlier.z + v.z, earlier.w + v.w}));
+#endif
 }
 
 // Zeroes `matrix` from `first_row` on. Every one of `warps` warps calls it, with its own index.

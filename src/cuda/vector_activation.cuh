@@ -8,13 +8,9 @@
 
 namespace moefuse::cuda {
 
-// The 16 values of z (or dz) behind eight activations, as they lie in memory. Without a gate
-// there are eight, and `second` stays unused.
-struct VectorPair {
-  Vector first;
-  Vector second;
-};
-
+// The 16 values of z (or dz) behind eight activations are a VectorPair, as they lie in memory.
+// Without a gate there are eight, and `second` stays unused.
+//
 // kZipped is for runs of one column, which lie like runs of eight, but zipped together.
 template <class T, class Function, bool kZipped>
 class VectorActivation {

@@ -2,11 +2,14 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "core/arena.hpp"
 #include "core/blocks.hpp"
 #include "core/views.hpp"
+#include "layers/microscaling_jobs.hpp"
 #include "numerics/activations.hpp"
+#include "numerics/broadcast.hpp"
 #include "numerics/fp8.hpp"
 #include "numerics/quantized_layout.hpp"
 
@@ -27,7 +30,14 @@ struct ActivationGradients {
   float* dprobs_parts = nullptr;  // from Backend::take_row_sum_parts, wherever dprobs is present
 };
 
-// The same under the FP8 recipe, where the GEMMs that follow want blocks. Of h they want no matrix.
+// Under the FP8 recipe the GEMMs that follow want blocks. A back end that quantizes_in_gemms() is
+// asked for h only as those, and any other only for matrices.
+
+struct QuantizedActivation {
+  Matrix matrix;
+  Blocks rowwise;
+};
+
 struct QuantizedActivationGradients : ActivationGradients {
   BlockCopies dz_blocks;
   int dz_parts = 1;  // 2 if gate and up each begin a block, as their weights do
@@ -66,6 +76,17 @@ class Backend {
 
   // Scratch for summing each row over `columns` columns; null where the back end needs none.
   virtual float* take_row_sum_parts(Arena& arena, int columns) const = 0;
+
+  // Scratch that the back end keeps, for the FP8 products of a layer whose weights have this many
+  // blocks each way.
+  virtual void take_fp8_scratch(Arena& /*arena*/, int /*output_blocks*/, int /*input_blocks*/) {}
+
+  // Whether the FP8 steps with an activation can give their results as blocks.
+  [[nodiscard]] virtual bool quantizes_in_gemms() const { return true; }
+
+  // Whether the steps on a Matrix also take MXFP8 and NVFP4 weights, unless their scales are
+  // `across`.
+  [[nodiscard]] virtual bool reads_microscaled_weights() const { return false; }
 
   // Reads the counts. Called once, before any step.
   virtual void begin() = 0;
@@ -115,12 +136,12 @@ class Backend {
   virtual void dequantize(const Quantization& job) = 0;
 
   // These three are the steps above, on rowwise blocks and E4M3 weights that are not transposed.
-  // layers/fp8_mlp.cpp says for which gate layouts the two fused ones may be asked for blocks.
+  // layers/fp8_mlp.cpp says when the two fused ones may be asked for blocks.
   virtual void linear(const Blocks& x, const Weights& w, const Bias& bias, const Matrix& y) = 0;
 
   virtual void linear_activation(const Blocks& x, const Weights& w, const Bias& bias,
                                  const ScaledActivation& activation, const Matrix& z,
-                                 const Blocks& h_rowwise) = 0;
+                                 const QuantizedActivation& h) = 0;
 
   virtual void linear_activation_backward(const Blocks& dy, const Weights& w,
                                           const ScaledActivation& activation, const Matrix& z,
@@ -129,8 +150,49 @@ class Backend {
   // On columnwise blocks.
   virtual void sum_outer_products(const Blocks& dy, const Blocks& x, const WeightGradient& dw) = 0;
 
+  virtual void broadcast(const std::vector<ScaleBroadcast>& jobs) = 0;
+
+  // Zeroes the target from the last expert's end up to `bytes`.
+  virtual void broadcast(const GroupedBroadcast& job, std::int64_t bytes) = 0;
+
+  // ---- MXFP8 and NVFP4 ----
+
+  // Raises the `amax` of each copy to the largest magnitude that it is to quantize, NaNs apart.
+  virtual void measure(const Microscaling& job) = 0;
+
+  // Leaves the padding of the scales alone, and whatever lies past the last expert.
+  virtual void quantize(const Microscaling& job) = 0;
+
+  // Zeroes the values of a grouped tensor from the last expert's end up to `bytes`.
+  virtual void clear_spare_values(const MicroscaledTensor& tensor, std::int64_t bytes) = 0;
+
+  // To the compute type. The scales are swizzled, unless the tensor is grouped.
+  virtual void expand(const Expansion& job) = 0;
+
+  // To FP32 in the tensor's own rows, with the tensor scale. Spare rows become zero.
+  virtual void dequantize(const Expansion& job, bool undo_hadamard) = 0;
+
+  // Of a grouped tensor. Zeroes the target from the last expert's end up to `bytes`.
+  virtual void swizzle(const MicroscaledTensor& source, ScaleAtom* target, std::int64_t bytes) = 0;
+
+  // The two tables may be absent.
+  virtual void pack(const WeightPacking& job) = 0;
+
+  virtual void sum_outer_products(const RowsInRuns& dy, const RowsInRuns& x,
+                                  const WeightGradient& dw) = 0;
+
  private:
   Batch batch_;
 };
+
+// Of matrices side by side, each of which begins a block.
+inline void quantize_in_parts(Backend& backend, const Matrix& x, const BlockCopies& copies,
+                              int parts) {
+  const int width = x.columns / parts;
+  for (int part = 0; part < parts && copies; ++part) {
+    backend.quantize(x.column_slice(part * width, width, backend.batch().dtype),
+                     copies.part(part, parts));
+  }
+}
 
 }  // namespace moefuse

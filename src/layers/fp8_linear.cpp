@@ -2,10 +2,12 @@
 
 namespace moefuse {
 
-Fp8LinearForward::Fp8LinearForward(Arena& arena, const Batch& batch, const Linear& layer)
+Fp8LinearForward::Fp8LinearForward(Arena& arena, Backend& backend, const Linear& layer)
     : layer_(layer),
-      x_{arena.take_blocks(batch, blocks_in(layer.w.columns())), layer.x_columnwise},
-      w_(arena, batch, layer.w) {}
+      x_{arena.take_blocks(backend.batch(), blocks_in(layer.w.columns())), layer.x_columnwise},
+      w_(arena, backend.batch(), layer.w) {
+  take_fp8_scratch(arena, backend, layer.w);
+}
 
 void Fp8LinearForward::run(Backend& backend, const Matrix& y) const {
   if (!y) return;
@@ -14,14 +16,16 @@ void Fp8LinearForward::run(Backend& backend, const Matrix& y) const {
 }
 
 void Fp8LinearForward::run(Backend& backend, const ScaledActivation& activation, const Matrix& z,
-                           const Blocks& h_rowwise) const {
+                           const QuantizedActivation& h) const {
   backend.quantize(layer_.x, x_);
-  backend.linear_activation(x_.rowwise, w_.prepare(backend), layer_.bias, activation, z, h_rowwise);
+  backend.linear_activation(x_.rowwise, w_.prepare(backend), layer_.bias, activation, z, h);
 }
 
-Fp8LinearBackward::Fp8LinearBackward(Arena& arena, const Batch& batch, const Linear& layer,
+Fp8LinearBackward::Fp8LinearBackward(Arena& arena, Backend& backend, const Linear& layer,
                                      const LinearGradients& gradients)
     : layer_(layer), gradients_(gradients), dy_{{}, gradients.dy_columnwise} {
+  const Batch& batch = backend.batch();
+  take_fp8_scratch(arena, backend, layer.w);
   const int dy_width = layer.w.part_count() * blocks_in(layer.w.parts[0].rows());
   if (gradients.dx) {
     dy_.rowwise = arena.take_blocks(batch, dy_width);
@@ -33,7 +37,7 @@ Fp8LinearBackward::Fp8LinearBackward(Arena& arena, const Batch& batch, const Lin
 }
 
 void Fp8LinearBackward::run(Backend& backend, const Matrix& dy) const {
-  if (dy_) backend.quantize(dy, dy_);
+  quantize_in_parts(backend, dy, dy_, layer_.w.part_count());
   run_on_blocks(backend, dy);
 }
 

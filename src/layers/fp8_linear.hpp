@@ -16,13 +16,13 @@ namespace moefuse {
 
 class Fp8LinearForward {
  public:
-  Fp8LinearForward(Arena& arena, const Batch& batch, const Linear& layer);
+  Fp8LinearForward(Arena& arena, Backend& backend, const Linear& layer);
 
   void run(Backend& backend, const Matrix& y) const;
 
   // The same, with the activation fused.
   void run(Backend& backend, const ScaledActivation& activation, const Matrix& z,
-           const Blocks& h_rowwise) const;
+           const QuantizedActivation& h) const;
 
  private:
   Linear layer_;
@@ -32,7 +32,7 @@ class Fp8LinearForward {
 
 class Fp8LinearBackward {
  public:
-  Fp8LinearBackward(Arena& arena, const Batch& batch, const Linear& layer,
+  Fp8LinearBackward(Arena& arena, Backend& backend, const Linear& layer,
                     const LinearGradients& gradients);
 
   // The copies of dy that the gradients need. The parts of the weights each begin a block.

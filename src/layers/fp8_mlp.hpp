@@ -1,4 +1,5 @@
-// The grouped MLP under the FP8 block recipe. h and dz leave the GEMMs that make them as blocks.
+// The grouped MLP under the FP8 block recipe. h and dz leave the GEMMs that make them as blocks,
+// where the back end and the gate's layout allow.
 //
 // A pass takes its temporaries from the workspace when it is made.
 #pragma once
@@ -13,12 +14,13 @@
 
 namespace moefuse {
 
-// What the gate's layout keeps out of the GEMMs' epilogues, and why. Empty if nothing.
-const char* unfused_fp8_steps(const Mlp& layer);
+// What the kernels or the gate's layout keep out of the GEMMs' epilogues, and why. Empty if
+// nothing.
+const char* unfused_fp8_steps(const Backend& backend, const Mlp& layer);
 
 class Fp8MlpForward {
  public:
-  Fp8MlpForward(Arena& arena, const Batch& batch, const Mlp& layer);
+  Fp8MlpForward(Arena& arena, Backend& backend, const Mlp& layer);
 
   // z may be absent, when no backward pass will follow.
   void run(Backend& backend, const Matrix& z, const Matrix& y) const;
@@ -28,14 +30,13 @@ class Fp8MlpForward {
   Fp8LinearForward fc1_;
   Blocks h_rowwise_;
   Fp8Weights w2_;
-  Matrix z_;  // these two only where the activation is a step of its own
-  Matrix h_;
+  Matrix z_;  // only where the activation is a step of its own
+  Matrix h_;  // only where quantizing it is
 };
 
 class Fp8MlpBackward {
  public:
-  Fp8MlpBackward(Arena& arena, const Backend& backend, const Mlp& layer,
-                 const MlpGradients& gradients);
+  Fp8MlpBackward(Arena& arena, Backend& backend, const Mlp& layer, const MlpGradients& gradients);
 
   void run(Backend& backend, const Matrix& z, const Matrix& dy) const;
 
@@ -44,9 +45,9 @@ class Fp8MlpBackward {
   const MlpGradients& gradients_;
   Fp8LinearBackward fc1_;
   BlockCopies dy_;
+  Blocks h_columnwise_;
   Fp8Weights transposed_w2_;
   QuantizedActivationGradients activation_;
-  Matrix h_;  // only where h is wanted and dh is not, so that no GEMM makes it
 };
 
 }  // namespace moefuse

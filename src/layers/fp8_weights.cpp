@@ -4,6 +4,11 @@
 
 namespace moefuse {
 
+void take_fp8_scratch(Arena& arena, Backend& backend, const Weights& w) {
+  backend.take_fp8_scratch(arena, w.part_count() * blocks_in(w.parts[0].rows()),
+                           blocks_in(w.columns()));
+}
+
 Fp8Weights::Fp8Weights(Arena& arena, const Batch& batch, const Weights& source) : ready_(source) {
   for (int part = 0; part < source.part_count(); ++part) {
     const ExpertMatrices& matrices = source.parts[part];
@@ -25,7 +30,8 @@ Fp8Weights::Fp8Weights(Arena& arena, const Batch& batch, const Weights& source) 
     const RowTotals totals = RowTotals::of_group(matrices.stored.rows);
     const std::int64_t scales = job.layout.scale_count(totals);
     job.scales = arena.take<float>(matrices.experts * scales);
-    ready_.scales[part] = {job.scales, scales, job.layout.scale_row(totals), 1};
+    ready_.scales[part] = {job.scales, scales, job.layout.scale_row(totals), 1,
+                           batch.recipe.power_of_two};
   }
 }
 

@@ -6,6 +6,9 @@
 
 namespace moefuse {
 
+// What the back end needs for the three products of a layer with these weights.
+void take_fp8_scratch(Arena& arena, Backend& backend, const Weights& w);
+
 // Weights as an FP8 GEMM reads them: E4M3, and not transposed. Those that are so already are read
 // in place. Others are quantized, or turned, into the workspace.
 class Fp8Weights {

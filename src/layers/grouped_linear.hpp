@@ -11,7 +11,10 @@ struct Linear {
   Matrix x;   // [rows, in]
   Weights w;  // [experts, out, in]
   Bias bias;
-  Blocks x_columnwise{};  // under a recipe, if present: made by forward, read by backward for x
+  // Under FP8 blocks or under microscaling, if present: made by forward, and read by backward for
+  // x.
+  Blocks x_columnwise{};
+  MicroscaledTensor x_kept{};
 };
 
 // An absent gradient is not computed.
@@ -20,7 +23,9 @@ struct LinearGradients {
   WeightGradient dw[Weights::kMostParts];
   Matrix dbias;
   RowScalars dbias_scale;
-  Blocks dy_columnwise{};  // under a recipe, if present: the caller's to keep
+  // Under FP8 blocks or under microscaling, if present: the caller's to keep.
+  Blocks dy_columnwise{};
+  MicroscaledTensor dy_kept{};
 
   [[nodiscard]] bool has_dw() const { return dw[0] || dw[1]; }
 };

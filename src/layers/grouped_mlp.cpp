@@ -2,6 +2,21 @@
 
 namespace moefuse {
 
+ActivationGradients take_activation_gradients(Arena& arena, const Backend& backend,
+                                              const Mlp& layer, const MlpGradients& gradients) {
+  const auto given_or_taken = [&](const Matrix& given, int columns) {
+    return given ? given : arena.take_matrix(backend.batch(), columns);
+  };
+  ActivationGradients taken;
+  if (gradients.need_dz()) taken.dz = given_or_taken(gradients.dz, layer.fc1.w.rows());
+  if (gradients.need_h()) taken.h = given_or_taken(gradients.h, layer.expert_size());
+  if (gradients.dprobs) {
+    taken.dprobs = gradients.dprobs;
+    taken.dprobs_parts = backend.take_row_sum_parts(arena, layer.expert_size());
+  }
+  return taken;
+}
+
 MlpForward::MlpForward(Arena& arena, const Batch& batch, const Mlp& layer)
     : layer_(layer), h_(arena.take_matrix(batch, layer.expert_size())) {}
 
@@ -13,17 +28,9 @@ void MlpForward::run(Backend& backend, const Matrix& z, const Matrix& y) const {
 
 MlpBackward::MlpBackward(Arena& arena, const Backend& backend, const Mlp& layer,
                          const MlpGradients& gradients)
-    : layer_(layer), gradients_(gradients) {
-  const auto given_or_taken = [&](const Matrix& given, int columns) {
-    return given ? given : arena.take_matrix(backend.batch(), columns);
-  };
-  if (gradients.need_dz()) activation_.dz = given_or_taken(gradients.dz, layer.fc1.w.rows());
-  if (gradients.need_h()) activation_.h = given_or_taken(gradients.h, layer.expert_size());
-  if (gradients.dprobs) {
-    activation_.dprobs = gradients.dprobs;
-    activation_.dprobs_parts = backend.take_row_sum_parts(arena, layer.expert_size());
-  }
-}
+    : layer_(layer),
+      gradients_(gradients),
+      activation_(take_activation_gradients(arena, backend, layer, gradients)) {}
 
 void MlpBackward::run(Backend& backend, const Matrix& z, const Matrix& dy) const {
   if (activation_.dz || activation_.dprobs) {

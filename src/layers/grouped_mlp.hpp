@@ -24,14 +24,19 @@ struct MlpGradients {
   LinearGradients fc2;  // never with dx: the gradient of h does not leave the kernel that makes it
   Matrix dz;            // these two, if present, are the caller's to keep, and replace temporaries
   Matrix h;
-  Blocks h_columnwise;  // under a recipe, this and fc1.dy_columnwise take their place
+  Blocks h_columnwise;  // under a recipe, one of these and its like in fc1 take their place
+  MicroscaledTensor h_kept;
 
   [[nodiscard]] bool need_dz() const {
-    return dz || fc1.dy_columnwise || fc1.dx || fc1.has_dw() || fc1.dbias;
+    return dz || fc1.dy_columnwise || fc1.dy_kept || fc1.dx || fc1.has_dw() || fc1.dbias;
   }
-  [[nodiscard]] bool need_h() const { return h || h_columnwise || fc2.has_dw(); }
+  [[nodiscard]] bool need_h() const { return h || h_columnwise || h_kept || fc2.has_dw(); }
   [[nodiscard]] bool need_z() const { return need_dz() || dprobs || need_h(); }
 };
+
+// As matrices: the caller's, or else from the workspace.
+ActivationGradients take_activation_gradients(Arena& arena, const Backend& backend,
+                                              const Mlp& layer, const MlpGradients& gradients);
 
 // A pass takes its temporaries from the workspace when it is made.
 

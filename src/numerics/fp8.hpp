@@ -18,8 +18,12 @@ struct Float8 {
 
   Float8() = default;
 
-  // Kernels convert pairs, with an instruction that gives the same bits.
-  explicit Float8(float value) {
+  MOEFUSE_HOST_DEVICE explicit Float8(float value) {
+#if __CUDA_ARCH__ >= 890
+    std::uint16_t pair;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
+    bits = static_cast<std::uint8_t>(pair);
+#else
     const auto wide = bit_cast<std::uint32_t>(value);
     const std::uint32_t magnitude = wide & 0x7fffffffU;
     // The last place of 2^14 is 2^-9, the subnormal step: adding it rounds to that step.
@@ -29,15 +33,22 @@ struct Float8 {
     std::uint32_t narrow = select_bits(magnitude < kSmallestNormal, subnormal, normal);
     narrow = select_bits(narrow >= kNan, kNan - 1, narrow) | ((wide >> 24) & 0x80U);
     bits = static_cast<std::uint8_t>(select_bits(magnitude > 0x7f800000U, kNan, narrow));
+#endif
   }
 
   MOEFUSE_HOST_DEVICE explicit operator float() const {
+#if __CUDA_ARCH__ >= 890
+    std::uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(std::uint16_t{bits}));
+    return static_cast<float>(bit_cast<Float16>(static_cast<std::uint16_t>(pair)));
+#else
     const std::uint32_t magnitude = bits & 0x7fU;
     const auto subnormal =
         bit_cast<std::uint32_t>(static_cast<float>(static_cast<int>(magnitude)) * 0x1p-9F);
     std::uint32_t wide = select_bits(magnitude < 8U, subnormal, (magnitude << 20) + kRebias);
     wide = select_bits(magnitude == kNan, 0x7fc00000U, wide);
     return bit_cast<float>(((bits & 0x80U) << 24) | wide);
+#endif
   }
 
  private:

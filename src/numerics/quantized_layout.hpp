@@ -9,6 +9,7 @@
 #include "core/blocks.hpp"
 #include "core/integers.hpp"
 #include "core/portability.hpp"
+#include "numerics/microscale.hpp"
 
 namespace moefuse {
 
@@ -21,22 +22,32 @@ struct RowTotals {
   int padded_rows;
   int blocks;
   int padded_blocks;
+  int runs;         // of 16 rows
+  int half_blocks;  // of 64
 
   MOEFUSE_HOST_DEVICE static RowTotals of_group(int rows) {
-    return {rows, round_up(rows, kScaleRowMultiple), blocks_in(rows),
-            round_up(blocks_in(rows), kScaleRowMultiple)};
+    return {rows,
+            round_up(rows, kScaleRowMultiple),
+            blocks_in(rows),
+            round_up(blocks_in(rows), kScaleRowMultiple),
+            ceil_div(rows, kRunValues),
+            ceil_div(rows, kBlockSize / 2)};
   }
 
   // At least those of any counts.
   static RowTotals most(int rows, int experts) {
-    const int padding = (kScaleRowMultiple - 1) * smaller(rows, experts);
-    const int blocks = most_row_blocks(rows, experts);
-    return {rows, rows + padding, blocks, blocks + padding};
+    const int groups = smaller(rows, experts);
+    const auto pieces = [&](int size) { return (rows + (size - 1) * groups) / size; };
+    const int padding = (kScaleRowMultiple - 1) * groups;
+    const int blocks = pieces(kBlockSize);
+    return {
+        rows, rows + padding, blocks, blocks + padding, pieces(kRunValues), pieces(kBlockSize / 2)};
   }
 
   MOEFUSE_HOST_DEVICE RowTotals operator+(const RowTotals& other) const {
-    return {rows + other.rows, padded_rows + other.padded_rows, blocks + other.blocks,
-            padded_blocks + other.padded_blocks};
+    return {rows + other.rows,     padded_rows + other.padded_rows,
+            blocks + other.blocks, padded_blocks + other.padded_blocks,
+            runs + other.runs,     half_blocks + other.half_blocks};
   }
 };
 

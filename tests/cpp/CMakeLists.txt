@@ -8,11 +8,22 @@ FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest G
 FetchContent_MakeAvailable(GTest)
 
 add_executable(moefuse_tests
-  blocks_test.cpp interface_test.cpp kernel_choice_test.cpp schedule_test.cpp tile_test.cpp
-  weight_locator_test.cpp)
+  blocks_test.cpp interface_test.cpp kernel_choice_test.cpp microscale_test.cpp
+  portable_box_test.cpp schedule_test.cpp tile_test.cpp weight_locator_test.cpp)
 target_include_directories(moefuse_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(moefuse_tests PRIVATE ${MOEFUSE_WARNINGS})
 target_link_libraries(moefuse_tests PRIVATE moefuse::moefuse GTest::gmock_main)
+
+find_path(CUTLASS_INCLUDE_DIR cutlass/detail/sm100_blockscaled_layout.hpp
+  HINTS ${PROJECT_SOURCE_DIR}/.venv/cutlass/cutlass_library/source/include)
+if(CUTLASS_INCLUDE_DIR AND MOEFUSE_CUDA AND CUDAToolkit_FOUND)
+  target_sources(moefuse_tests PRIVATE cutlass_layout_test.cpp)
+  list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cccl)
+  target_include_directories(moefuse_tests SYSTEM PRIVATE
+    ${CUTLASS_INCLUDE_DIR} ${CUDAToolkit_INCLUDE_DIRS} ${cccl})
+else()
+  message(STATUS "Without CUDA's headers and CUTLASS_INCLUDE_DIR, scales are not checked against CUTLASS")
+endif()
 gtest_discover_tests(moefuse_tests)
 
 # The header must also be C.

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <moefuse/moefuse.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -103,31 +104,67 @@ TEST_F(Interface, LinearStep) {
   for (int expert = 0; expert < kExperts; ++expert) EXPECT_THAT(dw2[expert], Each(counts[expert]));
 }
 
-TEST_F(Interface, ABackwardPassInFp8QuantizesXIfNoBlocksWereKept) {
-  constexpr std::int64_t kWide = 32;
-  const Filled rows({kRows, kWide}, 3);
-  const Filled w({kExperts, kWide, kWide}, 0.5F);
-  const Filled dw({kExperts, kWide, kWide}, kUnwritten);
-  linear.x = rows.view;
-  linear.w = w.view;
-  linear.recipe.kind = MOEFUSE_FP8_BLOCK;
-  moefuse_linear_gradients gradients{};
-  gradients.w = dw.view;
-  EXPECT_EQ(moefuse_linear_backward(&linear, &rows.view, &gradients, &context), MOEFUSE_BAD_VALUE);
-  EXPECT_THAT(moefuse_last_error(), HasSubstr("workspace: expected"));
+class UnderARecipe : public Interface {
+ protected:
+  static constexpr std::int64_t kWide = 32;
 
-  ASSERT_EQ(moefuse_linear_backward_workspace(&linear, &gradients, &context.workspace_bytes),
-            MOEFUSE_OK);
-  workspace.assign(context.workspace_bytes / sizeof(float), kUnwritten);
-  context.workspace = workspace.data();
-  ASSERT_EQ(moefuse_linear_backward(&linear, &rows.view, &gradients, &context), MOEFUSE_OK);
-  for (int expert = 0; expert < kExperts; ++expert) {
-    EXPECT_THAT(dw[expert], Each(9 * counts[expert]));
+  UnderARecipe() {
+    linear.x = rows.view;
+    linear.w = w.view;
+    gradients.w = dw.view;
   }
 
-  linear.recipe.kind = 2;
+  moefuse_status backward() {
+    moefuse_linear_backward_workspace(&linear, &gradients, &context.workspace_bytes);
+    workspace.assign(context.workspace_bytes / sizeof(float), kUnwritten);
+    context.workspace = workspace.data();
+    return moefuse_linear_backward(&linear, &rows.view, &gradients, &context);
+  }
+
+  Filled rows{{kRows, kWide}, 3};
+  Filled w{{kExperts, kWide, kWide}, 0.5F};
+  Filled dw{{kExperts, kWide, kWide}, kUnwritten};
+  moefuse_linear_gradients gradients{};
+};
+
+TEST_F(UnderARecipe, ABackwardPassQuantizesXIfNoBlocksWereKept) {
+  for (const int kind : {MOEFUSE_FP8_BLOCK, MOEFUSE_MXFP8, MOEFUSE_NVFP4}) {
+    linear.recipe = {kind, 0, /*no_hadamard=*/1, /*no_stochastic_rounding=*/1};
+    std::fill(dw.values.begin(), dw.values.end(), kUnwritten);
+    ASSERT_EQ(backward(), MOEFUSE_OK);
+    for (int expert = 0; expert < kExperts; ++expert) {
+      EXPECT_THAT(dw[expert], all_near(9.0F * static_cast<float>(counts[expert])));
+    }
+  }
+}
+
+TEST_F(UnderARecipe, WhatItLacksIsNamed) {
+  linear.recipe.kind = MOEFUSE_FP8_BLOCK;
   EXPECT_EQ(moefuse_linear_backward(&linear, &rows.view, &gradients, &context), MOEFUSE_BAD_VALUE);
-  EXPECT_THAT(moefuse_last_error(), HasSubstr("recipe: expected a moefuse_recipe_kind, got 2"));
+  EXPECT_THAT(moefuse_last_error(), HasSubstr("workspace: expected"));
+  linear.recipe.kind = MOEFUSE_NVFP4;
+  EXPECT_EQ(backward(), MOEFUSE_BAD_VALUE);
+  EXPECT_THAT(moefuse_last_error(), HasSubstr("random_key: expected a tensor"));
+  linear.recipe.kind = 4;
+  EXPECT_EQ(backward(), MOEFUSE_BAD_VALUE);
+  EXPECT_THAT(moefuse_last_error(), HasSubstr("recipe: expected a moefuse_recipe_kind, got 4"));
+}
+
+TEST_F(UnderARecipe, EachExpertsMxfp8ScalesMayLieAnywhere) {
+  std::vector<std::uint8_t> ones(kExperts * kWide * kWide, 0x38);
+  std::vector<std::uint8_t> twos(512, 128);
+  std::vector<std::uint8_t> halves(512, 126);
+  const std::array<void*, kExperts> scales{twos.data(), twos.data(), halves.data()};
+  linear.recipe.kind = MOEFUSE_MXFP8;
+  linear.w.data = ones.data();
+  linear.w.dtype = MOEFUSE_FLOAT8_E4M3;
+  linear.w_scales = {nullptr,   MOEFUSE_UINT8, MOEFUSE_CPU, 3, {kExperts, 128, 4},
+                     {0, 4, 1}, scales.data()};
+  const Filled gradient({kRows, kWide}, kUnwritten);
+  gradients.x = gradient.view;
+  ASSERT_EQ(backward(), MOEFUSE_OK);
+  EXPECT_THAT(gradient[0], Each(3 * kWide * 2));
+  EXPECT_THAT(gradient[4], Each(3 * kWide / 2));
 }
 
 TEST_F(Interface, MlpStep) {
@@ -176,7 +213,7 @@ TEST_F(Interface, AWeightGradientLaterFromWhatBackwardLeft) {
   ASSERT_EQ(moefuse_mlp_backward(&mlp, &dy.view, &z.view, &gradients, &context), MOEFUSE_OK);
   EXPECT_THAT(h[5], Each(0));
 
-  moefuse_weight_gradient later{h.view, dy.view, mlp.counts, dw2.view, 0};
+  moefuse_weight_gradient later{h.view, dy.view, mlp.counts, dw2.view, 0, {}};
   ASSERT_EQ(moefuse_weight_gradient_workspace(&later, &context.workspace_bytes), MOEFUSE_OK);
   ASSERT_EQ(moefuse_weight_gradient_run(&later, &context), MOEFUSE_OK);
   later.accumulate = 1;

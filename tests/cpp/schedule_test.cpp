@@ -112,6 +112,16 @@ TEST_P(Schedules, WeightTilesCoverEveryExpertLongestFirst) {
   }
 }
 
+TEST_P(Schedules, AGridSizedWithoutTheCountsHasAllTheirWork) {
+  const auto& [counts, column_tiles] = GetParam();
+  HostPlan storage(counts);
+  const RowSchedule<Padding::kBelow> rows{storage.view(), column_tiles, kBoxSize};
+  EXPECT_FALSE(rows.pair(rows.most_work_items(rows.plan.live_rows())).tiles[0].exists());
+  const WeightSchedule weights{storage.view(), column_tiles, 384};
+  EXPECT_TRUE(weights.pair(weights.work_items() - 1).tiles[0].exists());
+  EXPECT_FALSE(weights.pair(weights.work_items()).tiles[0].exists());
+}
+
 TEST_P(Schedules, WeightTilesCanSkipJustTheEmptyExperts) {
   const auto& [counts, column_tiles] = GetParam();
   HostPlan storage(counts);

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 import torch
 
 import moefuse
-from moefuse.bench import contenders, fusion, measure, peers, quantizers, workload
+from moefuse.bench import contenders, fusion, kernels, measure, peers, quantizers, workload
 from moefuse.bench.workload import DISTRIBUTIONS, FUSION_ROWS, RECIPES, SHAPES, Shape
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -33,6 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--recipe", choices=RECIPES, help="moefuse's; its peers take none")
     parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda, if there is one")
     parser.add_argument(
+        "--portable", action="store_true", help="on Hopper, run the kernels of other GPUs"
+    )
+    parser.add_argument(
         "--rows",
         nargs="+",
         type=_positive,
@@ -48,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     against.add_argument(
         "--quantizers", action="store_true", help="time moefuse.quantize beside a copy"
     )
+    against.add_argument("--kernels", action="store_true", help="time each GPU kernel of the step")
     against.add_argument(
         "--peers",
         nargs="*",
@@ -75,6 +79,9 @@ class Benchmark:
         on_gpu = self.device.type == "cuda"
         self.fusion: bool = arguments.fusion
         self.quantizers: bool = arguments.quantizers
+        self.kernels: bool = arguments.kernels
+        if self.kernels and not on_gpu:
+            raise ValueError("--kernels: expected a GPU, got the CPU")
         self.recipe: str | None = arguments.recipe
         self.shapes: list[Shape] = []
         for text in arguments.shapes or ["qwen3.5-ep32" if on_gpu else "small"]:
@@ -99,7 +106,7 @@ class Benchmark:
 
     def measure(
         self, shape: Shape, distribution: str
-    ) -> peers.Result | fusion.Result | quantizers.Result:
+    ) -> peers.Result | fusion.Result | quantizers.Result | kernels.Result:
         def progress(doing: str) -> None:
             print(
                 f"{shape.name} x {shape.mean_rows}, {distribution}: {doing}",
@@ -112,6 +119,8 @@ class Benchmark:
         if self.quantizers:
             return quantizers.compare(work, self.trials, self.steps, progress)
         progress("checking against FP64")
+        if self.kernels:
+            return kernels.compare(work, self.steps)
         if self.fusion:
             with moefuse.autocast(work.recipe):
                 return fusion.compare(work, self.trials, self.steps, progress)
@@ -132,7 +141,11 @@ class Benchmark:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    benchmark = Benchmark(arguments)
+    with moefuse.force_portable_kernels(arguments.portable):
+        return _run(Benchmark(arguments), arguments)
+
+
+def _run(benchmark: Benchmark, arguments: argparse.Namespace) -> int:
     results = []
     try:
         for shape in benchmark.shapes:

@@ -11,10 +11,13 @@ import torch
 
 from moefuse.bench.contenders import Contender, scaled_swiglu
 from moefuse.bench.workload import Workload
+from moefuse.recipes import NVFP4
 
 _ERROR_LIMITS = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
 # Rounding to E4M3 costs each operand 2.7%, and a gradient has passed through six of them.
 _FP8_ERROR_LIMIT = 0.09
+# E2M1 costs each 10 to 11%, and 14% if it is rounded stochastically.
+_FP4_ERROR_LIMIT = 0.4
 
 Key = TypeVar("Key")
 Progress = Callable[[str], None]
@@ -26,7 +29,8 @@ class WrongResultError(Exception):
 
 def checked_error(work: Workload, contender: Contender, label: str) -> float:
     error = _worst_error(work, contender)
-    limit = _ERROR_LIMITS[work.x.dtype] if work.recipe is None else _FP8_ERROR_LIMIT
+    limit = _FP4_ERROR_LIMIT if isinstance(work.recipe, NVFP4) else _FP8_ERROR_LIMIT
+    limit = _ERROR_LIMITS[work.x.dtype] if work.recipe is None else limit
     if not error <= limit:
         raise WrongResultError(
             f"{work.shape}, {work.distribution}, {label}: error {error:.2g} is above {limit}"

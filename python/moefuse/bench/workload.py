@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from moefuse.recipes import FP8Block
+from moefuse.recipes import MXFP8, NVFP4, FP8Block, Recipe
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,12 @@ SHAPES = {
 }
 FUSION_ROWS = {"qwen3.5-ep32": (2560, 4096, 8192)}
 DISTRIBUTIONS = ("even", "ragged", "skewed")
-RECIPES = {"fp8": FP8Block(), "fp8-fp32-scales": FP8Block(power_of_two=False)}
+RECIPES: dict[str, Recipe] = {
+    "fp8": FP8Block(),
+    "fp8-fp32-scales": FP8Block(power_of_two=False),
+    "mxfp8": MXFP8(),
+    "nvfp4": NVFP4(),
+}
 
 
 def parse_shape(text: str) -> Shape:
@@ -96,7 +101,7 @@ class Workload:
     w2: torch.Tensor
     probs: torch.Tensor
     dy: torch.Tensor
-    recipe: FP8Block | None = None
+    recipe: Recipe | None = None
 
     @property
     def inputs(self) -> tuple[torch.Tensor, ...]:

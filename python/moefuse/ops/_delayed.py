@@ -14,12 +14,14 @@ class PendingGradient:
     def __init__(
         self,
         operands: Sequence[Tensor],
+        recipe: int,
         weights: Sequence[Tensor],
         main_grads: tuple[list[Tensor], bool] | None,
     ) -> None:
         """`operands` are x, dy and counts. Without `main_grads` it goes to the weights' .grad."""
         self.operands = [operand.detach() for operand in operands]
         self.versions = [operand._version for operand in self.operands]
+        self.recipe = recipe
         self.weights = weights
         self.main_grads = main_grads
 
@@ -31,7 +33,7 @@ class PendingGradient:
                 )
             if operand.is_cuda:  # this stream may not be the one that frees it
                 operand.record_stream(torch.cuda.current_stream(operand.device))
-        _operators.weight_gradient(*self.operands, *(self.main_grads or self._grads()))
+        _operators.weight_gradient(*self.operands, self.recipe, *(self.main_grads or self._grads()))
 
     def _grads(self) -> tuple[list[Tensor], bool]:
         """Each weight's .grad, made if need be, and whether to add to them."""

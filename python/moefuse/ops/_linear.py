@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moefuse import _autograd, _inputs, _weights, quantized, recipes
+from moefuse import _autograd, _formats, _inputs, _weights, quantized, recipes
 from moefuse._autograd import BY_AUTOGRAD, WeightManager
 from moefuse._inputs import Counts
-from moefuse._quantizers import SQUARE
 from moefuse.ops import _managers, _options
 from moefuse.ops._delayed import PendingGradient
 from moefuse.ops._parameters import Device, GroupedParameters
-from moefuse.quantized import QuantizedTensor
-from moefuse.recipes import FP8Block
+from moefuse.quantized import QuantizedTensor, WeightCopies
+from moefuse.recipes import MXFP8, FP8Block, Recipe
 
 Operands = tuple[torch.dtype, list[Tensor], WeightManager, Tensor | None]
 """An op's share of a call, fused or not: compute type, weight leaves, their manager, and bias."""
@@ -78,7 +77,7 @@ class GroupedLinear(GroupedParameters):
         *,
         output: Tensor | None = None,
         grad_input: Tensor | None = None,
-        quantized_weight: QuantizedTensor | None = None,
+        quantized_weight: QuantizedTensor | WeightCopies | None = None,
     ) -> Tensor:
         """`output` and `grad_input` are buffers of the caller's for those two results.
         `quantized_weight` is read in place of the weights, which still get the gradient."""
@@ -96,7 +95,7 @@ class GroupedLinear(GroupedParameters):
         inputs = keep_x, x, counts, bias, scales, weights, recipe
         return _inputs.unflatten(_options.run(_autograd.linear, options, *inputs)[0], input)
 
-    def quantize_weight(self, recipe: FP8Block | None = None) -> QuantizedTensor:
+    def quantize_weight(self, recipe: Recipe | None = None) -> QuantizedTensor | WeightCopies:
         """The weights as they are now, to pass as `quantized_weight` until they change.
 
         The recipe defaults to that of `moefuse.autocast`, or else to FP8Block(). Under
@@ -107,7 +106,16 @@ class GroupedLinear(GroupedParameters):
         dtype = _inputs.autocast_dtype(_inputs.device_kind(weights[0]))
         stack = [_inputs.cast(weight.detach(), dtype) for weight in weights]
         shape = self.num_groups, self.out_features, self.in_features
-        return quantized.quantize_stack(stack, shape, SQUARE, power_of_two=recipe.power_of_two)
+
+        def copy(format: str, columnwise: bool = False, **options: Any) -> QuantizedTensor:
+            layout = _formats.layout_of(format, shape, None, columnwise)
+            return quantized.quantize_stack(stack, layout, **options)
+
+        if isinstance(recipe, FP8Block):
+            return copy(_formats.SQUARE, power_of_two=recipe.power_of_two)
+        if isinstance(recipe, MXFP8):
+            return WeightCopies(*(copy(_formats.MXFP8, way).swizzled() for way in (False, True)))
+        return copy(_formats.NVFP4_SQUARE).swizzled()
 
     @staticmethod
     def _refuse_distributed(weights: list[Tensor]) -> None:
@@ -116,11 +124,11 @@ class GroupedLinear(GroupedParameters):
                 "quantized_weight: expected none with distributed weights, which are shards"
             )
 
-    def _quantized(self, weight: QuantizedTensor, input: Tensor) -> list[Tensor]:
-        arrays = _weights.quantized("quantized_weight", "[E, out, in]", weight, input)
+    def _quantized(self, weight: QuantizedTensor | WeightCopies, input: Tensor) -> list[Tensor]:
+        arrays, _ = _weights.quantized("quantized_weight", "[E, out, in]", weight, input)
         shape = [self.num_groups, self.out_features, self.in_features]
-        if list(weight.shape) != shape:
-            raise ValueError(f"quantized_weight: expected shape {shape}, got {list(weight.shape)}")
+        if (got := _weights.shape_of(arrays)) != shape:
+            raise ValueError(f"quantized_weight: expected shape {shape}, got {got}")
         return arrays
 
     def _check_input(self, input: Tensor) -> None:
@@ -156,7 +164,7 @@ class GroupedLinear(GroupedParameters):
     def _operands(
         self,
         weights: list[Tensor],
-        quantized_weight: QuantizedTensor | None,
+        quantized_weight: QuantizedTensor | WeightCopies | None,
         input: Tensor,
         autocast_dtype: torch.dtype | None,
     ) -> Operands:

@@ -49,16 +49,17 @@ class Local(WeightManager):
         return weights, weights
 
     def open_delivery(self) -> Callable[..., None]:
-        """What disposes of the gradient of (x, dy, counts). Raises before anything is written."""
+        """What disposes of the gradient, as a Sink does. Raises before anything is written."""
         into_main_grad = self.op.accumulate_into_main_grad
         main_grads = _main_grad.targets(self._named()) if into_main_grad else None
 
         @torch.no_grad()
-        def deliver(*operands: Tensor) -> None:
+        def deliver(x: Tensor, dy: Tensor, counts: Tensor, recipe: int) -> None:
+            operands = x, dy, counts
             if main_grads is None or self.op.delay_wgrad_compute:
-                self.op._pending.append(PendingGradient(operands, self.weights, main_grads))
+                self.op._pending.append(PendingGradient(operands, recipe, self.weights, main_grads))
             else:
-                _operators.weight_gradient(*operands, *main_grads)
+                _operators.weight_gradient(*operands, recipe, *main_grads)
             if into_main_grad:
                 _main_grad.mark_added(self.weights)
 
@@ -67,7 +68,7 @@ class Local(WeightManager):
     def open_sink(self, kept: Weights) -> Sink:
         deliver = self.open_delivery()
 
-        def sink(*operands: Tensor) -> Gradients:
+        def sink(*operands: Any) -> Gradients:
             deliver(*operands)
             return self._in_place_of_gradients()
 
@@ -113,7 +114,7 @@ class Compiled(Local):
         return leaves[-1:]
 
     def open_sink(self, kept: Weights) -> Sink:
-        def sink(*operands: Tensor) -> Gradients:
+        def sink(*operands: Any) -> Gradients:
             return [
                 *self._in_place_of_gradients(),
                 _redeem(*operands, kept[-1], self.serial_number),
@@ -131,19 +132,20 @@ def issue_ticket(op: "GroupedLinear") -> Tensor:
 
 
 def _deliver_for_ticket(
-    x: Tensor, dy: Tensor, counts: Tensor, ticket: Tensor, _serial: int
+    x: Tensor, dy: Tensor, counts: Tensor, recipe: int, ticket: Tensor, _serial: int
 ) -> Tensor:
     op = _ticket_holders[int(ticket.item())]
     if op.delay_wgrad_compute:  # the graph reuses its buffers as soon as this returns
         x, dy, counts = x.clone(), dy.clone(), counts.clone()
-    Local(op, op._weights()).open_delivery()(x, dy, counts)
+    Local(op, op._weights()).open_delivery()(x, dy, counts, recipe)
     return torch.zeros_like(ticket)
 
 
 _redeem = _operators.define(
-    "redeem_ticket(Tensor x, Tensor dy, Tensor counts, Tensor ticket, int serial) -> Tensor",
+    "redeem_ticket(Tensor x, Tensor dy, Tensor counts, int recipe, Tensor ticket, int serial)"
+    " -> Tensor",
     _deliver_for_ticket,
-    lambda _x, _dy, _counts, ticket, _serial: torch.empty_like(ticket),
+    lambda _x, _dy, _counts, _recipe, ticket, _serial: torch.empty_like(ticket),
     tags=[torch.Tag.cudagraph_unsafe],
 )
 
@@ -183,9 +185,9 @@ class Distributed(WeightManager):
         shape = self.op.num_groups, self.op.out_features, self.op.in_features
 
         @torch.no_grad()
-        def sink(x: Tensor, dy: Tensor, counts: Tensor) -> Gradients:
+        def sink(x: Tensor, dy: Tensor, counts: Tensor, recipe: int) -> Gradients:
             scratch = x.new_empty(shape, dtype=dtype)
-            _operators.weight_gradient(x, dy, counts, [scratch], False)
+            _operators.weight_gradient(x, dy, counts, recipe, [scratch], False)
             self.leader.finalize_group_grads(list(scratch) if len(scratch) > 1 else scratch[0])
             _main_grad.mark_added(self.shards)
             return _main_grad.placeholders(self.shards)

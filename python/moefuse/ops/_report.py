@@ -11,7 +11,7 @@ from moefuse.devices import describe_device
 from moefuse.ops._activations import ScaledActivation
 from moefuse.ops._fusion import Step
 from moefuse.ops._linear import GroupedLinear
-from moefuse.recipes import FP8Block
+from moefuse.recipes import Recipe
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Stage:
     kernels: str | None
     """As in DeviceReport. None if moefuse would refuse the call, or the module is not its own."""
     reason: str
-    recipe: FP8Block | None = None
+    recipe: Recipe | None = None
 
     def __str__(self) -> str:
         state = "fused" if self.fused else "not fused"
@@ -50,7 +50,7 @@ def make_report(
     device: torch.device,
     dtype: torch.dtype,
     autocast_dtype: torch.dtype | None,
-    recipe: FP8Block | None,
+    recipe: Recipe | None,
 ) -> FusionReport:
     """`dtype` is the input's."""
     machine = describe_device(device)

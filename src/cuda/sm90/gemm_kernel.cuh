@@ -31,7 +31,7 @@
 
 namespace moefuse::cuda::sm90 {
 
-// epilogue(A B^T + bias), for every tile of the schedule.
+// epilogue(scale A B^T + bias), for every tile of the schedule.
 template <class T, class Loop, class Schedule, class Epilogue>
 struct Gemm {
   using Element = T;
@@ -47,6 +47,7 @@ struct Gemm {
   Epilogue epilogue;
   Matrix with_spare_rows;  // if present, the output whose spare rows must become zero
   int* next_work;          // zero at launch
+  ProductScale scale{};
 };
 
 constexpr int kBlockThreads = kBlockWarps * kWarpSize;

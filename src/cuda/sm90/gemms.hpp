@@ -21,8 +21,9 @@ void linear_activation_backward(const Call& call, int* next_work, const Matrix& 
                                 const Weights& w, const ScaledActivation& activation,
                                 const Matrix& z, const ActivationGradients& gradients);
 
+// `in_runs` if the operands are RowsInRuns.
 void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, const Matrix& x,
-                        const WeightGradient& dw);
+                        const WeightGradient& dw, bool in_runs);
 
 // The same four in FP8.
 

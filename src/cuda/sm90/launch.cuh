@@ -49,13 +49,15 @@ void multiply_rows(const Call& call, int* next_work, const Matrix& x, const Weig
   const Schedule schedule{call.plan, boxes.tiles(), w.parts[0].columns()};
   const auto launch_with = [&](auto weights) {
     using Mainloop = Mainloop16Bit<T, RowsAsLines, decltype(weights)>;
-    launch_gemm(call.queue, Gemm<T, Mainloop, Schedule, Epilogue>{{RowsAsLines(x), weights},
-                                                                  schedule,
-                                                                  boxes,
-                                                                  bias,
-                                                                  epilogue,
-                                                                  with_spare_rows,
-                                                                  next_work});
+    launch_gemm(call.queue,
+                Gemm<T, Mainloop, Schedule, Epilogue>{{RowsAsLines(x), weights},
+                                                      schedule,
+                                                      boxes,
+                                                      bias,
+                                                      epilogue,
+                                                      with_spare_rows,
+                                                      next_work,
+                                                      {x.amax, w.parts[0].stored.amax}});
   };
   if (w.parts[0].transposed) {
     launch_with(ExpertWeights<Contiguous::kOutput>(w));
@@ -81,12 +83,14 @@ void multiply_rows(const Call& call, int* next_work, const Blocks& x, const Weig
 // epilogue(the sum over an expert's rows of left[r] right[r]^T), which is shaped as dw is stored.
 template <class T, class Mainloop, class Epilogue>
 void multiply_columns(const Call& call, int* next_work, const Mainloop& left_and_right,
-                      const WeightGradient& dw, const Epilogue& epilogue) {
+                      const WeightGradient& dw, const Epilogue& epilogue,
+                      const ProductScale& scale = {}, bool in_runs = false) {
   const ColumnBoxes boxes(dw.matrices.stored.columns);
-  const WeightSchedule schedule{call.plan, boxes.tiles(), dw.matrices.stored.rows, dw.accumulate};
+  const WeightSchedule schedule{call.plan, boxes.tiles(), dw.matrices.stored.rows, dw.accumulate,
+                                in_runs};
   launch_gemm(call.queue,
               Gemm<T, Mainloop, WeightSchedule, Epilogue>{left_and_right, schedule, boxes, Bias{},
-                                                          epilogue, Matrix{}, next_work});
+                                                          epilogue, Matrix{}, next_work, scale});
 }
 
 }  // namespace moefuse::cuda::sm90

@@ -28,6 +28,7 @@ struct Mainloop16Bit {
   static constexpr int kSlabBuffers = 1;
   static constexpr int kMultiplierRegisters = 192;
   static constexpr bool kLooksAhead = false;  // a held strip takes the registers for it
+  static constexpr bool kTakesTensorScales = true;
   static constexpr int kLoaders = 1;
   // The stages in flight cover either claiming a tile or starting on it, but not both at once. So
   // the next tile is claimed this many steps before the end, which is still late enough for

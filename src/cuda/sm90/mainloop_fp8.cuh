@@ -39,6 +39,7 @@ struct MainloopFp8 {
   static constexpr int kMultiplierRegisters = 224;
   static constexpr bool kLooksAhead = true;
   // Promotion leaves other warps few cycles, and preparing a tile takes longer than the ring lasts.
+  static constexpr bool kTakesTensorScales = false;
   static constexpr int kLoaders = 2;
   // In steps. An epilogue's inputs are prefetched from then on, and any earlier is slower.
   static constexpr int kClaimAhead = 2 * kStages;

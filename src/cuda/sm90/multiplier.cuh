@@ -2,16 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "core/integers.hpp"
 #include "core/views.hpp"
+#include "cuda/box_sums.cuh"
 #include "cuda/sm90/channels.cuh"
 #include "cuda/sm90/strip_writers.cuh"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/strip.cuh"
 #include "cuda/tile.hpp"
 #include "cuda/vector.cuh"
-#include "numerics/row_scalars.hpp"
 
 namespace moefuse::cuda::sm90 {
 
@@ -91,6 +92,9 @@ class Multiplier {
       // Nothing stays held for a second tile: its finisher would stop reading the tile queue.
       writer_.send();
       if (strips == 0) return;
+      if constexpr (Mainloop::kTakesTensorScales && std::is_same_v<Strips, RoundedStrips>) {
+        scale_product(sums.values, gemm_.scale, tile);
+      }
       if (gemm_.bias.values) add_bias(sums, tile);
       writer_.take(sums, strips);
     }
@@ -125,27 +129,11 @@ class Multiplier {
     }
   }
 
-  // Here and not in the epilogue, so that the sum is rounded once.
   __device__ __forceinline__ void add_bias(Accumulators& sums, const Tile& tile) const {
-    const Strip strip(tile, warp_ * kStripLines, 0);
-    const float upper_scale = strip.scale_of(lane_index() / 4, gemm_.bias.scale);
-    const float lower_scale = strip.scale_of(lane_index() / 4 + 8, gemm_.bias.scale);
-    const T* bias = gemm_.bias.values.template at<T>(tile.expert);
+    const StripBias<T> bias(gemm_.bias, tile, warp_ * kStripLines);
 #pragma unroll
     for (int box = 0; box < kTileBoxes; ++box) {
-      const int first_column =
-          gemm_.boxes.first_column(tile.first_box + box) + lane_index() % 4 * 2;
-#pragma unroll
-      for (int vector = 0; vector < kBoxSize / kVectorElements; ++vector) {
-        const int column = first_column + vector * kVectorElements;
-        const auto* word = reinterpret_cast<const std::uint32_t*>(bias + column);
-        const float2 pair = unpack_pair<T>(column < gemm_.boxes.columns() ? __ldg(word) : 0);
-        float* values = &sums.values[box * Accumulators::kPerBox + 4 * vector];
-        values[0] += upper_scale * pair.x;
-        values[1] += upper_scale * pair.y;
-        values[2] += lower_scale * pair.x;
-        values[3] += lower_scale * pair.y;
-      }
+      bias.add_to(&sums.values[box * Accumulators::kPerBox], gemm_.boxes, tile.first_box + box);
     }
   }
 

@@ -14,22 +14,22 @@ void linear(const Call& call, int* next_work, const Matrix& x, const Weights& w,
 }
 
 void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, const Matrix& x,
-                        const WeightGradient& dw) {
+                        const WeightGradient& dw, bool in_runs) {
   // (dy^T x)^T = x^T dy: a transposed gradient is the same product with its operands swapped.
   const Matrix& left = dw.matrices.transposed ? x : dy;
   const Matrix& right = dw.matrices.transposed ? dy : x;
-  const auto launch_with = [&](auto epilogue) {
+  const auto launch_with = [&](auto epilogue, const ProductScale& before_rounding) {
     visit_element(call.dtype, [&](auto element) {
       using T = decltype(element);
       const Mainloop16Bit<T, RowsAsDepthOfLines, RowsAsDepth> operands{RowsAsDepthOfLines(left),
                                                                        RowsAsDepth(right)};
-      multiply_columns<T>(call, next_work, operands, dw, epilogue);
+      multiply_columns<T>(call, next_work, operands, dw, epilogue, before_rounding, in_runs);
     });
   };
   if (dw.accumulate || dw.dtype != call.dtype) {
-    launch_with(AccumulateEpilogue{dw});
+    launch_with(AccumulateEpilogue{dw, {dy.amax, x.amax}}, {});
   } else {
-    launch_with(StoreEpilogue{dw.matrices});
+    launch_with(StoreEpilogue{dw.matrices}, {dy.amax, x.amax});
   }
 }
 

@@ -16,9 +16,6 @@ struct alignas(1024) Box {
   std::uint16_t elements[kBoxSize][kBoxSize];
 };
 
-// Which index of an operand runs along a box's rows. WGMMA reads either, so nothing is transposed.
-enum class Contiguous { kDepth, kOutput };
-
 // One MMA takes a slice of the depth of a box: 16 elements of 16 bits, or 32 of FP8.
 constexpr int kBoxSlices = 4;
 

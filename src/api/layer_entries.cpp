@@ -1,129 +1,73 @@
-// The C entries: check the arguments, choose a back end, lay out the workspace, run the layer.
-#include <cstdint>
-#include <exception>
-#include <memory>
-#include <new>
-#include <string>
-#include <string_view>
-
+// The C entries of the layers.
 #include "api/arguments.hpp"
-#include "api/quantization_arguments.hpp"
+#include "api/pass.hpp"
 #include "core/arena.hpp"
-#include "core/error.hpp"
-#include "cpu/backend.hpp"
-#include "cuda/backend.hpp"
 #include "layers/fp8_linear.hpp"
 #include "layers/fp8_mlp.hpp"
 #include "layers/grouped_linear.hpp"
 #include "layers/grouped_mlp.hpp"
+#include "layers/microscaled_linear.hpp"
+#include "layers/microscaled_mlp.hpp"
 #include "moefuse/moefuse.h"
 
 namespace moefuse::api {
 namespace {
 
-thread_local std::string last_error;
-
-moefuse_status status_of(Fault fault) {
-  switch (fault) {
-    case Fault::kValue:
-      return MOEFUSE_BAD_VALUE;
-    case Fault::kType:
-      return MOEFUSE_BAD_TYPE;
-    case Fault::kNoKernel:
-      return MOEFUSE_NO_KERNEL;
-    case Fault::kCuda:
-      return MOEFUSE_CUDA_FAILURE;
-  }
-  return MOEFUSE_INTERNAL_ERROR;
-}
-
-template <class Body>
-moefuse_status guarded(Body body) {
-  try {
-    body();
-    return MOEFUSE_OK;
-  } catch (const Error& error) {
-    last_error = error.what();
-    return status_of(error.fault());
-  } catch (const std::bad_alloc&) {
-    last_error = "out of memory";
-    return MOEFUSE_OUT_OF_MEMORY;
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return MOEFUSE_INTERNAL_ERROR;
-  }
-}
-
-template <class T>
-T& required(T* pointer, const char* name) {
-  if (pointer == nullptr) fail(Fault::kValue, name, ": expected a pointer, got null");
-  return *pointer;
-}
-
-// A back end and the workspace that it shares with the layer. Without a context it only measures.
-class Pass {
- public:
-  explicit Pass(const Batch& batch, const moefuse_context& context = {})
-      : context_(context),
-        arena_(context.workspace),
-        backend_(batch.device == kCpuDevice ? cpu::make_backend(batch, context.threads)
-                                            : cuda::make_backend(batch, arena_, context.stream)) {}
-
-  Arena& arena() { return arena_; }
-  [[nodiscard]] const Backend& backend() const { return *backend_; }
-  [[nodiscard]] const Batch& batch() const { return backend_->batch(); }
-
-  // Once all buffers are taken: the last check, and the first launch.
-  Backend& begin() {
-    const std::size_t given = context_.workspace != nullptr ? context_.workspace_bytes : 0;
-    if (given < arena_.bytes_taken()) {
-      fail(Fault::kValue, "workspace: expected ", arena_.bytes_taken(), " bytes, got ", given);
-    }
-    if (reinterpret_cast<std::uintptr_t>(context_.workspace) % kVectorBytes != 0) {
-      fail(Fault::kValue, "workspace: expected data aligned to ", kVectorBytes,
-           " bytes, got address ", context_.workspace);
-    }
-    backend_->begin();
-    return *backend_;
-  }
-
- private:
-  moefuse_context context_;
-  Arena arena_;
-  std::unique_ptr<Backend> backend_;
-};
-
 // Each of these lays out a pass in the workspace, by the batch's recipe, and calls `use` with it.
 // A query then only measures it.
 
+template <class Fp8, class Microscaled, class Plain, class Use, class... Arguments>
+void lay_out(Pass& pass, Plain make_plain, Use use, const Arguments&... arguments) {
+  const Recipe& recipe = pass.batch().recipe;
+  if (!recipe) return use(make_plain());
+  if (recipe.is_microscaling()) return use(Microscaled(pass.arena(), pass.backend(), arguments...));
+  use(Fp8(pass.arena(), pass.backend(), arguments...));
+}
+
 template <class Use>
 void lay_out_forward(Pass& pass, const Linear& layer, Use use) {
-  if (pass.batch().recipe.fp8_blocks) {
-    return use(Fp8LinearForward(pass.arena(), pass.batch(), layer));
-  }
-  use(LinearForward(layer));
+  const auto plain = [&] { return LinearForward(layer); };
+  lay_out<Fp8LinearForward, MicroscaledLinearForward>(pass, plain, use, layer);
 }
 
 template <class Use>
 void lay_out_backward(Pass& pass, const Linear& layer, const LinearGradients& wanted, Use use) {
-  if (pass.batch().recipe.fp8_blocks) {
-    return use(Fp8LinearBackward(pass.arena(), pass.batch(), layer, wanted));
-  }
-  use(LinearBackward(layer, wanted));
+  const auto plain = [&] { return LinearBackward(layer, wanted); };
+  lay_out<Fp8LinearBackward, MicroscaledLinearBackward>(pass, plain, use, layer, wanted);
 }
 
 template <class Use>
 void lay_out_forward(Pass& pass, const Mlp& layer, Use use) {
-  if (pass.batch().recipe.fp8_blocks) return use(Fp8MlpForward(pass.arena(), pass.batch(), layer));
-  use(MlpForward(pass.arena(), pass.batch(), layer));
+  const auto plain = [&] { return MlpForward(pass.arena(), pass.batch(), layer); };
+  lay_out<Fp8MlpForward, MicroscaledMlpForward>(pass, plain, use, layer);
 }
 
 template <class Use>
 void lay_out_backward(Pass& pass, const Mlp& layer, const MlpGradients& wanted, Use use) {
-  if (pass.batch().recipe.fp8_blocks) {
-    return use(Fp8MlpBackward(pass.arena(), pass.backend(), layer, wanted));
+  const auto plain = [&] { return MlpBackward(pass.arena(), pass.backend(), layer, wanted); };
+  lay_out<Fp8MlpBackward, MicroscaledMlpBackward>(pass, plain, use, layer, wanted);
+}
+
+// This one calls `use` with a function of the back end.
+template <class Use>
+void lay_out_weight_gradient(Pass& pass, const WeightGradientArguments& job, Use use) {
+  if (pass.batch().recipe.is_microscaling()) {
+    const MicroscaledWeightGradient steps(pass.arena(), pass.batch(), job.dy_kept, job.x_kept);
+    return use([&](Backend& backend) { steps.run(backend, job.dw); });
   }
-  use(MlpBackward(pass.arena(), pass.backend(), layer, wanted));
+  if (pass.batch().recipe) {
+    pass.backend().take_fp8_scratch(pass.arena(), job.dy_blocks.width, job.x_blocks.width);
+  }
+  use([&](Backend& backend) {
+    pass.batch().recipe ? backend.sum_outer_products(job.dy_blocks, job.x_blocks, job.dw)
+                        : backend.sum_outer_products(job.dy, job.x, job.dw);
+  });
+}
+
+void require_random_key(const Batch& batch) {
+  if (!batch.recipe.stochastic || batch.recipe.random_key != nullptr) return;
+  fail(Fault::kValue,
+       "random_key: expected a tensor, as the recipe rounds stochastically, got none");
 }
 
 constexpr auto kOnlyMeasure = [](const auto& /*steps*/) {};
@@ -133,8 +77,6 @@ constexpr auto kOnlyMeasure = [](const auto& /*steps*/) {};
 
 using namespace moefuse;
 using namespace moefuse::api;
-
-const char* moefuse_last_error() { return last_error.c_str(); }
 
 moefuse_status moefuse_linear_workspace(const moefuse_linear* layer, size_t* bytes) {
   return guarded([&] {
@@ -175,6 +117,7 @@ moefuse_status moefuse_linear_backward(const moefuse_linear* layer, const moefus
     const LinearArguments arguments(required(layer, "layer"));
     const Matrix upstream = arguments.output({"dy", required(dy, "dy")});
     const LinearGradients wanted = arguments.gradients(required(gradients, "gradients"));
+    require_random_key(arguments.batch());
     Pass pass(arguments.batch(), required(context, "context"));
     lay_out_backward(pass, arguments.layer(), wanted,
                      [&](const auto& steps) { steps.run(pass.begin(), upstream); });
@@ -185,7 +128,9 @@ moefuse_status moefuse_weight_gradient_workspace(const moefuse_weight_gradient* 
                                                  size_t* bytes) {
   return guarded([&] {
     const WeightGradientArguments arguments(required(layer, "layer"));
-    required(bytes, "bytes") = Pass(arguments.batch).arena().bytes_taken();
+    Pass pass(arguments.batch);
+    lay_out_weight_gradient(pass, arguments, kOnlyMeasure);
+    required(bytes, "bytes") = pass.arena().bytes_taken();
   });
 }
 
@@ -194,11 +139,7 @@ moefuse_status moefuse_weight_gradient_run(const moefuse_weight_gradient* layer,
   return guarded([&] {
     const WeightGradientArguments arguments(required(layer, "layer"));
     Pass pass(arguments.batch, required(context, "context"));
-    if (arguments.batch.recipe.fp8_blocks) {
-      pass.begin().sum_outer_products(arguments.dy_blocks, arguments.x_blocks, arguments.dw);
-    } else {
-      pass.begin().sum_outer_products(arguments.dy, arguments.x, arguments.dw);
-    }
+    lay_out_weight_gradient(pass, arguments, [&](const auto& run) { run(pass.begin()); });
   });
 }
 
@@ -237,8 +178,13 @@ moefuse_status moefuse_scaled_activation_backward(
 moefuse_status moefuse_mlp_unfused_steps(const moefuse_mlp* layer, const char** text) {
   return guarded([&] {
     const MlpArguments arguments(required(layer, "layer"));
-    required(text, "text") =
-        arguments.batch().recipe.fp8_blocks ? unfused_fp8_steps(arguments.layer()) : "";
+    const Recipe& recipe = arguments.batch().recipe;
+    const char*& result = required(text, "text") = "";
+    if (recipe.is_microscaling()) {
+      result = kUnfusedMicroscalingSteps;
+    } else if (recipe) {
+      result = unfused_fp8_steps(Pass(arguments.batch()).backend(), arguments.layer());
+    }
   });
 }
 
@@ -283,68 +229,9 @@ moefuse_status moefuse_mlp_backward(const moefuse_mlp* layer, const moefuse_tens
     const Matrix upstream = arguments.output({"dy", required(dy, "dy")});
     const MlpGradients wanted = arguments.gradients(required(gradients, "gradients"));
     const Matrix kept = arguments.z(z, wanted.need_z());
+    require_random_key(arguments.batch());
     Pass pass(arguments.batch(), required(context, "context"));
     lay_out_backward(pass, arguments.layer(), wanted,
                      [&](const auto& steps) { steps.run(pass.begin(), kept, upstream); });
   });
-}
-
-moefuse_status moefuse_quantization_workspace(const moefuse_quantization* job, size_t* bytes) {
-  return guarded([&] {
-    const QuantizationArguments arguments(required(job, "job"));
-    required(bytes, "bytes") = Pass(arguments.batch).arena().bytes_taken();
-  });
-}
-
-moefuse_status moefuse_quantize(const moefuse_quantization* job, const moefuse_context* context) {
-  return guarded([&] {
-    const QuantizationArguments arguments(required(job, "job"));
-    Pass pass(arguments.batch, required(context, "context"));
-    if (!arguments.job.tensor) return;
-    Backend& backend = pass.begin();
-    backend.clear(arguments.job.scales, arguments.scale_bytes);
-    backend.quantize(arguments.job);
-  });
-}
-
-moefuse_status moefuse_dequantize(const moefuse_quantization* job, const moefuse_context* context) {
-  return guarded([&] {
-    const QuantizationArguments arguments(required(job, "job"));
-    require_type({"x", job->x}, {DType::kFloat32}, "float32");
-    if (job->x.experts != nullptr) {
-      fail(Fault::kValue, "x: expected one tensor, got a discrete one");
-    }
-    Pass pass(arguments.batch, required(context, "context"));
-    if (arguments.job.tensor) pass.begin().dequantize(arguments.job);
-  });
-}
-
-moefuse_status moefuse_describe_device(int32_t device, moefuse_device_report* report) {
-  return guarded([&] {
-    const DeviceReport& found = device == MOEFUSE_CPU ? cpu::report() : cuda::report(device);
-    required(report, "report") = {found.name.c_str(), found.kernels.c_str(), found.reason.c_str()};
-  });
-}
-
-const char* moefuse_version() { return MOEFUSE_VERSION; }
-
-size_t moefuse_struct_size(const char* name) {
-  const std::string_view wanted = name != nullptr ? name : "";
-#define MOEFUSE_SIZE_OF(type) \
-  if (wanted == #type) return sizeof(type)
-  MOEFUSE_SIZE_OF(moefuse_tensor);
-  MOEFUSE_SIZE_OF(moefuse_context);
-  MOEFUSE_SIZE_OF(moefuse_recipe);
-  MOEFUSE_SIZE_OF(moefuse_linear);
-  MOEFUSE_SIZE_OF(moefuse_linear_gradients);
-  MOEFUSE_SIZE_OF(moefuse_weight_gradient);
-  MOEFUSE_SIZE_OF(moefuse_activation);
-  MOEFUSE_SIZE_OF(moefuse_scaled_activation);
-  MOEFUSE_SIZE_OF(moefuse_scaled_activation_gradients);
-  MOEFUSE_SIZE_OF(moefuse_mlp);
-  MOEFUSE_SIZE_OF(moefuse_mlp_gradients);
-  MOEFUSE_SIZE_OF(moefuse_quantization);
-  MOEFUSE_SIZE_OF(moefuse_device_report);
-#undef MOEFUSE_SIZE_OF
-  return 0;
 }

@@ -1,4 +1,4 @@
-"""What trainers rely on, under the FP8 block recipe: autocast, the ops' options, and compiling."""
+"""What trainers rely on, under a recipe: autocast, the ops' options, and compiling."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -10,10 +10,13 @@ from torch.utils.checkpoint import checkpoint
 import moefuse
 from judge import assert_same_bits
 from models import Model
-from moefuse import FP8Block
+from moefuse import MXFP8, NVFP4, FP8Block
 from problems import linear_problem, mlp_problem, results_of
 
 RECIPE = FP8Block()
+recipes = pytest.mark.parametrize(
+    "recipe", [RECIPE, MXFP8(), NVFP4(stochastic_rounding=False)], ids=["fp8", "mxfp8", "nvfp4"]
+)
 
 
 @pytest.fixture
@@ -51,8 +54,9 @@ def test_autocast_nests_and_ends(problem):
     assert is_under(None)
 
 
-def test_float32_parameters_under_torch_autocast(problem, device, route):
-    problem = problem.by(route).under(RECIPE)
+@recipes
+def test_float32_parameters_under_torch_autocast(problem, device, route, recipe):
+    problem = problem.by(route).under(recipe)
     with torch.autocast(device.type, torch.bfloat16):
         results = problem.in_float32().run()
     expected = problem.run()
@@ -90,65 +94,79 @@ def test_a_backward_pass_within_autocast_reruns_as_the_forward_pass_ran(problem,
     assert torch.equal(x.grad, problem.under(inner).run()["x"])
 
 
-def test_x_is_kept_in_fp8_and_only_for_the_weights(problem):
+@recipes
+def test_x_is_kept_quantized_and_only_for_the_weights(problem, recipe):
     def kept(*trained):
         leaves = {name: problem.tensors[name].clone().requires_grad_() for name in trained}
         saved = []
         with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-            problem.under(RECIPE).forward(**leaves)
+            problem.under(recipe).forward(**leaves)
         assert not any(tensor.shape == problem.dy.shape for tensor in saved)
         return sum(tensor.nbytes for tensor in saved if tensor.dtype == torch.uint8)
 
-    assert kept("x", "w2") == 0
-    assert kept("w1") == 4 * 2 * 16896
+    amax_bytes = 0 if recipe == RECIPE else 3 * 4
+    assert kept("x", "w2") == amax_bytes
+    assert kept("w1") == 4 * 2 * (9216 if isinstance(recipe, NVFP4) else 16896) + amax_bytes
 
 
 @pytest.mark.parametrize("main_grad", [None, torch.bfloat16], ids=["grad", "main_grad"])
 @pytest.mark.parametrize("delayed", [False, True], ids=["at once", "delayed"])
 @pytest.mark.parametrize("quantized", [False, True], ids=["every call", "quantized once"])
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-def test_the_options_of_the_ops(problem, fused, packed, main_grad, delayed, quantized, compiled):
+@recipes
+def test_the_options_of_the_ops(
+    problem, fused, packed, main_grad, delayed, quantized, compiled, recipe
+):
     options = {"fused": fused, "packed": packed, "main_grad": main_grad}
     model = Model(problem, **options, delay_wgrad_compute=delayed)
-    keywords = {op: {"quantized_weight": op.quantize_weight()} for op in model.linears if quantized}
+    keywords = {
+        op: {"quantized_weight": op.quantize_weight(recipe)} for op in model.linears if quantized
+    }
     if compiled:
         model.compile(fullgraph=True, backend="aot_eager")
-    with moefuse.autocast(RECIPE):
+    with moefuse.autocast(recipe):
         y = model.output(op_kwargs=keywords)
     y.backward(problem.dy)
     model.backward_dw()
     gradients = model.weight_gradients("grad" if main_grad is None else "main_grad")
     results = {"y": y.detach(), **gradients, **model.other_gradients()}
-    assert_same_bits(results, problem.by("packed" if fused else "ops unfused").under(RECIPE).run())
+    assert_same_bits(results, problem.by("packed" if fused else "ops unfused").under(recipe).run())
 
 
-def test_a_quantized_weight_is_what_is_read(device):
-    problem = linear_problem(device, torch.bfloat16, [70, 130]).under(RECIPE)
+@recipes
+def test_a_quantized_weight_is_what_is_read(device, recipe):
+    problem = linear_problem(device, torch.bfloat16, [70, 130]).under(recipe)
     model = Model(problem)
-    quantized = model.mlp[0].quantize_weight()
+    quantized = model.mlp[0].quantize_weight(recipe)
     for weight in model.weights():
         weight.data.fill_(torch.nan)
-    with moefuse.autocast(RECIPE):
+    with moefuse.autocast(recipe):
         y = model.step(op_kwargs={0: {"quantized_weight": quantized}})
     assert_same_bits({"y": y, **model.weight_gradients(), **model.other_gradients()}, problem.run())
     with pytest.raises(TypeError, match="as there is no recipe"):
         model.output(op_kwargs={0: {"quantized_weight": quantized}})
 
 
-def test_the_callers_buffers(problem, fused):
+@recipes
+def test_the_callers_buffers(problem, fused, recipe):
     model = Model(problem, fused=fused)
     output, grad_input = torch.empty_like(problem.dy), torch.empty_like(problem.dy)
     first, second = model.linears
-    with moefuse.autocast(RECIPE):
+    with moefuse.autocast(recipe):
         model.step(op_kwargs={first: {"grad_input": grad_input}, second: {"output": output}})
-    assert_same_bits({"y": output, "x": grad_input}, problem.under(RECIPE).run())
+    assert_same_bits({"y": output, "x": grad_input}, problem.under(recipe).run())
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("quantized", [False, True], ids=["every call", "quantized in the graph"])
-def test_one_compiled_graph_serves_any_rows_and_follows_autocast(problem, quantized):
+@recipes
+def test_one_compiled_graph_serves_any_rows_and_follows_autocast(problem, quantized, recipe):
     def layer(counts, w1, **tensors):
-        w1 = moefuse.quantize(w1, "fp8_128x128") if quantized else w1
+        if quantized and recipe == MXFP8():
+            copies = (moefuse.quantize(w1, "mxfp8", columnwise=way) for way in (False, True))
+            w1 = moefuse.WeightCopies(*copies)
+        elif quantized:
+            w1 = moefuse.quantize(w1, "fp8_128x128" if recipe == RECIPE else "nvfp4_16x16")
         return moefuse.grouped_mlp(**tensors, w1=w1, counts=counts)
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
@@ -159,20 +177,21 @@ def test_one_compiled_graph_serves_any_rows_and_follows_autocast(problem, quanti
             y = compiled(torch.tensor(batch.counts, device=batch.dy.device), **leaves)
         assert_same_bits(results_of(y, leaves, batch.dy.clone()), batch.run())
 
-    run(problem.under(RECIPE))
+    run(problem.under(recipe))
     with torch.compiler.set_stance("fail_on_recompile"):
-        run(problem.take_rows(slice(150), [1, 129, 20]).under(RECIPE))
+        run(problem.take_rows(slice(150), [1, 129, 20]).under(recipe))
     if not quantized:
         run(problem)
 
 
-def test_autocast_within_a_compiled_function(problem):
+@recipes
+def test_autocast_within_a_compiled_function(problem, recipe):
     def layer(x):
-        with moefuse.autocast(RECIPE):
+        with moefuse.autocast(recipe):
             return moefuse.grouped_mlp(**{**problem.tensors, "x": x}, counts=problem.counts)
 
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
-    assert torch.equal(compiled(problem.tensors["x"]), problem.under(RECIPE).forward())
+    assert torch.equal(compiled(problem.tensors["x"]), problem.under(recipe).forward())
 
 
 def test_compiled_code_is_not_rerun_without_its_recipe(problem):
@@ -206,6 +225,8 @@ def test_the_report_tells_of_quantizing_that_is_not_fused(device, width, words):
         (stage,) = mlp.fusion_report().stages
     assert stage.fused
     assert plain == moefuse.describe_device(device).reason
+    if moefuse.describe_device(device).kernels == "sm80":
+        words = "the portable kernels quantize nothing"
     assert stage.reason == plain if words is None else words in stage.reason
 
 
@@ -213,6 +234,6 @@ def test_operands_of_mixed_formats(device):
     x, dw = (torch.ones(*shape, device=device).bfloat16() for shape in ((8, 32), (1, 32, 32)))
     blocks, counts = x.new_zeros(1, 1, 16896, dtype=torch.uint8), torch.tensor([8])
     with pytest.raises(TypeError, match="dy: expected FP8 blocks, as x, got bfloat16"):
-        torch.ops.moefuse.weight_gradient(blocks, x, counts, [dw], False)
+        torch.ops.moefuse.weight_gradient(blocks, x, counts, 0, [dw], False)
     with pytest.raises(TypeError, match="dy: expected a matrix, as x, got FP8 blocks"):
-        torch.ops.moefuse.weight_gradient(x, blocks, counts, [dw], False)
+        torch.ops.moefuse.weight_gradient(x, blocks, counts, 0, [dw], False)

@@ -1,0 +1,55 @@
+// What happens to a product in the registers that summed it, so that it is rounded only once. WGMMA
+// and mma.sync leave it in the same places: of 16 lines by 8 columns, lane l has columns 2 (l % 4)
+// and the next, in line l / 4 and then in line l / 4 + 8.
+#pragma once
+
+#include <cstdint>
+
+#include "core/views.hpp"
+#include "cuda/strip.cuh"
+#include "cuda/tile.hpp"
+#include "cuda/vector.cuh"
+#include "numerics/microscale.hpp"
+
+namespace moefuse::cuda {
+
+template <int kCount>
+__device__ __forceinline__ void scale_product(float (&sums)[kCount], const ProductScale& scale,
+                                              const Tile& tile) {
+  if (!scale) return;
+  const float factor = scale.of(tile.expert);
+#pragma unroll
+  for (float& sum : sums) sum *= factor;
+}
+
+// The bias of 16 lines of a tile.
+template <class T>
+class StripBias {
+ public:
+  __device__ __forceinline__ StripBias(const Bias& bias, const Tile& tile, int first_line)
+      : values_(bias.values.at<T>(tile.expert)),
+        upper_scale_(Strip(tile, first_line, 0).scale_of(lane_index() / 4, bias.scale)),
+        lower_scale_(Strip(tile, first_line, 0).scale_of(lane_index() / 4 + 8, bias.scale)) {}
+
+  // `sums` are this lane's 32 in those lines of a box.
+  __device__ __forceinline__ void add_to(float* sums, const ColumnBoxes& boxes, int box) const {
+    const int first_column = boxes.first_column(box) + lane_index() % 4 * 2;
+#pragma unroll
+    for (int vector = 0; vector < kBoxSize / kVectorElements; ++vector, sums += 4) {
+      const int column = first_column + vector * kVectorElements;
+      const auto* word = reinterpret_cast<const std::uint32_t*>(values_ + column);
+      const float2 pair = unpack_pair<T>(column < boxes.columns() ? __ldg(word) : 0);
+      sums[0] += upper_scale_ * pair.x;
+      sums[1] += upper_scale_ * pair.y;
+      sums[2] += lower_scale_ * pair.x;
+      sums[3] += lower_scale_ * pair.y;
+    }
+  }
+
+ private:
+  const T* values_;
+  float upper_scale_;
+  float lower_scale_;
+};
+
+}  // namespace moefuse::cuda

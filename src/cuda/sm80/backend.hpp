@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "core/arena.hpp"
+#include "core/views.hpp"
+#include "cuda/runtime.hpp"
+#include "layers/backend.hpp"
+
+namespace moefuse::cuda::sm80 {
+
+std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, cudaStream_t stream);
+
+}  // namespace moefuse::cuda::sm80

@@ -1,0 +1,69 @@
+// A warp's 64 x 64 sums, and the instructions that add to them.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/mma_sync.cuh"
+#include "cuda/sm80/box.hpp"
+#include "cuda/tile.hpp"
+#include "cuda/vector.cuh"
+
+namespace moefuse::cuda::sm80 {
+
+// One slice of the depth of a box.
+struct Fragments {
+  std::uint32_t words[kBoxFragments][4];
+
+  template <Side kSide, Contiguous kContiguous>
+  __device__ __forceinline__ void load(const Vector* box, int slice) {
+#pragma unroll
+    for (int i = 0; i < kBoxFragments; ++i) {
+      const Vector* row = box + BoxLayout<kContiguous>::fragment_row(kSide, i, slice, lane_index());
+      kContiguous == Contiguous::kDepth ? load_fragments(row, words[i])
+                                        : load_transposed_fragments(row, words[i]);
+    }
+  }
+};
+
+// A strip's are laid out as box_sums.cuh says.
+struct WarpSums {
+  static constexpr int kStrips = kBoxSize / kStripLines;
+  static constexpr int kVectors = kBoxSize / kVectorElements;
+
+  float strips[kStrips][4 * kVectors];
+
+  // Each row of MMAs runs back the way that the last one came, so that one operand is always
+  // reused.
+  template <class T>
+  __device__ __forceinline__ void add_product(const Fragments& left, const Fragments& right) {
+#pragma unroll
+    for (int vector = 0; vector < kVectors; ++vector) {
+#pragma unroll
+      for (int i = 0; i < kStrips; ++i) {
+        const int strip = vector % 2 == 0 ? i : kStrips - 1 - i;
+        mma_sync<T>(&strips[strip][4 * vector], left.words[strip],
+                    &right.words[vector / 2][vector % 2 * 2]);
+      }
+    }
+  }
+
+  // Lane l gives the factors of lines, and of columns, l and l + 32.
+  __device__ __forceinline__ void scale(float2 of_lines, float2 of_columns) {
+    const auto from = [](float2 kept, int first, int in_lanes) {
+      return __shfl_sync(kAllLanes, first < kWarpSize ? kept.x : kept.y, first + in_lanes);
+    };
+    float lines[2 * kStrips];
+#pragma unroll
+    for (int i = 0; i < 2 * kStrips; ++i) lines[i] = from(of_lines, 8 * i, lane_index() / 4);
+#pragma unroll
+    for (int i = 0; i < 2 * kVectors; ++i) {
+      const float column = from(of_columns, i / 2 * 8 + i % 2, lane_index() % 4 * 2);
+#pragma unroll
+      for (int line = 0; line < 2 * kStrips; ++line) {
+        strips[line / 2][i / 2 * 4 + line % 2 * 2 + i % 2] *= lines[line] * column;
+      }
+    }
+  }
+};
+
+}  // namespace moefuse::cuda::sm80
