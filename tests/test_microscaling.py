@@ -117,6 +117,18 @@ def test_many_experts(device, recipe, route):
     )
 
 
+@pytest.mark.large
+@recipes
+def test_a_large_batch_has_the_bits_of_its_experts_alone(gpu, recipe):
+    """Only in a large one does a thread block of a quantizer take several patches."""
+    counts = [9500, 0, 8201, 777] * 2
+    problem = linear_problem(gpu, torch.bfloat16, counts, 1888, 1760).under(recipe)
+    problem = problem.replace(bias=None, bias_scale=None)
+    whole, rows = problem.run(), slice(sum(counts) - 777, None)
+    alone = problem.take_rows(rows, [777]).replace(w=problem.tensors["w"][-1:]).run()
+    assert_same_bits(alone, {"y": whole["y"][rows], "x": whole["x"][rows], "w": whole["w"][-1:]})
+
+
 # ---- Stochastic rounding ----
 
 

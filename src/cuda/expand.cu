@@ -53,13 +53,15 @@ template <class T>
 __device__ __forceinline__ void expand_transposed(const MicroscaledPatch& patch,
                                                   const Expansion& job) {
   __shared__ SlabBuffer strips;
-  const MicroscaledMatrix source = patch.in<Nvfp4, true>(job.source);
-  RunCodes<Nvfp4> codes[LinesShape::kLines][LinesShape::kChunks] = {};
-  std::uint32_t scales[LinesShape::kLines][LinesShape::kChunks] = {};
-  patch.lines_of_warp(true).for_each_run(source, [&](int i, int chunk, LinesPlace run) {
-    codes[i][chunk] =
-        *reinterpret_cast<const RunCodes<Nvfp4>*>(source.value_at(run.line, run.depth));
-    scales[i][chunk] = source.scale_at(run.line, run.depth);
+  MicroscaledMatrix source = patch.in<Nvfp4, true>(job.source);
+  source.swizzled = false;  // as it is in a grouped tensor, but now the compiler knows
+  RunCodes<Nvfp4> codes[LinesShape::kLines][LinesShape::kChunks];
+  std::uint32_t scales[LinesShape::kLines][LinesShape::kChunks];
+  LinesShape::for_each_chunk([&](int i, int chunk) {
+    const auto [line, depth] = patch.lines_of_warp(true).of_run(i, chunk);
+    const bool exists = line < source.lines && depth < source.depth;
+    codes[i][chunk] = load_read_only_if<RunCodes<Nvfp4>>(exists, source.value_at(line, depth));
+    scales[i][chunk] = load_read_only_if<std::uint32_t, 1>(exists, &source.scale_at(line, depth));
   });
   patch.store_expanded<T, true>(strips, job.target, [&](int i, int chunk) {
     return codes[i][chunk].expand<T>(scales[i][chunk]);

@@ -77,7 +77,8 @@ struct SignedPair {
 };
 
 // Float4's two roundings. Each gives a pair of BF16 magnitudes or rungs, whichever is asked for.
-// Hopper runs all but floating-point arithmetic at half the rate, so they use little else.
+// What lies below a rung's bit is yet to be cut off. Hopper runs all but floating-point arithmetic
+// at half the rate, so they use little else.
 
 struct Nearest {
   // For values that the multiplier does not take to infinity.
@@ -104,7 +105,7 @@ struct Stochastic {
 
   [[nodiscard]] __device__ __forceinline__ std::uint32_t magnitudes(float2 values, float multiplier,
                                                                     int pair) const {
-    return bend_pairs(rungs(values, multiplier, pair), 1.0F, -1.0F);
+    return bend_pairs(rungs(values, multiplier, pair) & 0x7fc07fc0U, 1.0F, -1.0F);
   }
 
   [[nodiscard]] __device__ __forceinline__ std::uint32_t rungs(float2 values, float multiplier,
@@ -119,7 +120,7 @@ struct Stochastic {
     const std::uint32_t both =
         upper_halves(dithered(values.x, Float4::kOwnByte | Float4::kOtherByte << 16),
                      dithered(values.y, Float4::kOtherByte | Float4::kOwnByte << 16));
-    return limit_pairs(both & 0x7fc07fc0U, Float4::kLargest);
+    return limit_pairs(both, Float4::kLargest);
   }
 };
 
@@ -196,7 +197,7 @@ struct Codes<Nvfp4> {
                                                         float multiplier,
                                                         const Rounding& rounding) {
     const std::uint32_t step = twice_in_bf16(static_cast<float>(bit_cast<Float8>(scale)));
-    if (scale == 0) multiplier = 0.0F;  // or the values would overflow
+    multiplier = scale == 0 ? 0.0F : multiplier;  // or the values would overflow
     const auto two = [&](int pair) {
       return multiply_pairs(rounding.magnitudes(pairs[pair].values, multiplier, pair),
                             (pairs[pair].signs & 0x80008000U) | step);

@@ -1,6 +1,7 @@
 // To MXFP8 and NVFP4. One read of a patch gives both of its copies, in both forms.
 #include "cuda/microscale.hpp"
 
+#include <algorithm>
 #include <cstdint>
 #include <type_traits>
 
@@ -78,7 +79,7 @@ struct PatchCopy {
       });
       using Walk = MicroscaledPatch::Walk;
       patch.for_each_vector(matrix.depth, [&](int pass, int row, int column) {
-        *reinterpret_cast<Codes<Mxfp8>*>(matrix.value_at(column, row)) =
+        *reinterpret_cast<Codes<Mxfp8>*>(in_global(matrix.value_at(column, row))) =
             Codes<Mxfp8>::narrowed(Walk::read(rows, pass, Walk::vector()));
       });
     } else {
@@ -87,42 +88,67 @@ struct PatchCopy {
   }
 };
 
-// Then the rows go out through a second buffer, as the columns still need the first.
-__host__ __device__ bool needs_two_buffers(const Microscaling& job) {
-  return job.copies[Microscaling::kRowwise].expanded && job.copies[Microscaling::kColumnwise];
+// The tensor, cut off after that many patches in each row of them.
+__host__ __device__ ExpertMatrices first_patches(ExpertMatrices tensor, int count) {
+  tensor.stored.columns = count * kBlockSize;
+  return tensor;
 }
 
+// What its registers allow. Float16 has the Hadamard transform's BF16 as a second type to round.
 template <class T, class Format>
-__global__ void __launch_bounds__(kPatchThreads, smaller(kResidentPatches<T>, 3))
-    microscale_kernel(Plan plan, const __grid_constant__ Microscaling job) {
-  const auto patch = MicroscaledPatch::of<T>(plan, job.tensor, job.grouped);
+constexpr int kResidentBlocks = smaller(
+    kResidentPatches<T>, std::is_same_v<T, Float16>&& std::is_same_v<Format, Nvfp4> ? 2 : 3);
+
+// A thread block takes every `stride`-th patch of a row of them. That spreads the cost of finding
+// its expert, and the next patch loads as soon as this one is in registers.
+//
+// Results leave through a second buffer. An FP32 patch has the room of both, and is the only one.
+template <class T, class Format>
+__global__ void __launch_bounds__(kPatchThreads, (kResidentBlocks<T, Format>))
+    microscale_kernel(Plan plan, const __grid_constant__ Microscaling job, int stride) {
+  auto patch = MicroscaledPatch::of<T>(plan, first_patches(job.tensor, stride), job.grouped);
   if (patch.is_spare) return;
+  patch.group.columns = job.tensor.stored.columns;
   auto* strips = staged_strips<T>();
+  StripBuffer* scratch = staged_strips<BFloat16>() + (sizeof(T) == 2 ? kSlabStrips : 0);
   patch.template start_staging<T, true>(strips, patch.group.rows);
+
   __shared__ CopyRule<Format> rules[2];
   constexpr int kRuleThreads = kPatchThreads / 2;
   if (const unsigned own = threadIdx.x / kRuleThreads; job.copies[own]) {
     rules[own].fill(job, job.copies[own], patch.expert,
                     static_cast<int>(threadIdx.x % kRuleThreads));
   }
-  MicroscaledPatch::finish_staging();
 
-  const auto& [rowwise, columnwise] = job.copies;
-  StripBuffer* scratch = staged_strips<BFloat16>();
-  if (rowwise) {
-    PatchCopy<T, Format, false>{patch, rowwise, rules[Microscaling::kRowwise],
-                                needs_two_buffers(job) ? scratch + kSlabStrips : scratch}
-        .make_from(BlockLines<T>::rows_of(strips[warp_index()]));
-  }
-  if (!columnwise) return;
-  const PatchCopy<T, Format, true> copy{patch, columnwise, rules[Microscaling::kColumnwise],
-                                        scratch};
-  const bool hadamard = std::is_same_v<Format, Nvfp4> && columnwise.hadamard;
-  const auto plain = [&] { return BlockLines<T>::columns_of(strips, warp_index()); };
-  if constexpr (std::is_same_v<T, BFloat16>) {  // which is the transform's type: half the code
-    copy.make_from(hadamard ? PatchHadamard<T>::columns(strips) : plain());
-  } else {
-    hadamard ? copy.make_from(PatchHadamard<T>::columns(strips)) : copy.make_from(plain());
+  const MicroscaledCopy& rowwise = job.copies[Microscaling::kRowwise];
+  const MicroscaledCopy& columnwise = job.copies[Microscaling::kColumnwise];
+  const PatchCopy<T, Format, false> rows{patch, rowwise, rules[Microscaling::kRowwise], scratch};
+  const PatchCopy<T, Format, true> columns{patch, columnwise, rules[Microscaling::kColumnwise],
+                                           scratch};
+  const auto make = [&](const auto& copy, const auto& lines, bool is_last) {
+    MicroscaledPatch next = patch;
+    next.across += stride;
+    if (is_last && next.first_column() < next.group.columns) {
+      __syncthreads();
+      next.start_staging<T, true>(strips, next.group.rows);
+    }
+    copy.make_from(lines);
+  };
+#pragma unroll 1
+  for (; patch.first_column() < patch.group.columns; patch.across += stride) {
+    // It stays as it is. But addresses that follow from it, if kept between patches, would spill.
+    patch.first_row = from_lane(patch.first_row, 0);
+    MicroscaledPatch::finish_staging();
+    if (rowwise) make(rows, BlockLines<T>::rows_of(strips[warp_index()]), !columnwise);
+    if (!columnwise) continue;
+    const bool hadamard = std::is_same_v<Format, Nvfp4> && columnwise.hadamard;
+    const auto plain = [&] { return BlockLines<T>::columns_of(strips, warp_index()); };
+    if constexpr (std::is_same_v<T, BFloat16>) {  // which is the transform's type: half the code
+      make(columns, hadamard ? PatchHadamard<T>::columns(strips) : plain(), true);
+    } else {
+      hadamard ? make(columns, PatchHadamard<T>::columns(strips), true)
+               : make(columns, plain(), true);
+    }
   }
 }
 
@@ -136,31 +162,43 @@ __global__ void clear_spare_values_kernel(Plan plan, MicroscaledTensor tensor, s
   }
 }
 
-template <class T>
-void launch_on_patches(void (*kernel)(Plan, Microscaling), const Call& call,
-                       const Microscaling& job, int buffers = 1) {
-  // What is allowed must not depend on the job, or one thread's call could lower another's.
-  allow_shared_bytes(kernel, 2 * kStagedBytes<BFloat16>);
-  static_assert(kStagedBytes<float> <= 2 * kStagedBytes<BFloat16>);
+// For microscale_kernel: as many patches for each thread block as leave the GPU several waves of
+// them.
+int patch_stride(const Call& call, const Microscaling& job) {
+  constexpr int kLeastBlocks = 1024;
+  constexpr int kMostPatches = 4;
   const dim3 grid = MicroscaledPatch::grid(call.plan, job.tensor, job.grouped);
-  launch(kernel, {grid, kPatchThreads, buffers * kStagedBytes<T>}, call.queue, call.plan, job);
+  const std::int64_t each = std::int64_t{grid.x} * grid.y / kLeastBlocks;
+  // The others are bound by memory, which prefers neighbours to run together.
+  const bool is_laborious =
+      job.format == Microformat::kNvfp4 && !job.copies[0].square && !job.copies[1].square;
+  const int most = is_laborious && job.dtype != DType::kFloat32 ? kMostPatches : 1;
+  return ceil_div(blocks_in(job.tensor.stored.columns),
+                  static_cast<int>(std::clamp<std::int64_t>(each, 1, most)));
 }
 
 }  // namespace
 
 void measure(const Call& call, const Microscaling& job) {
+  const dim3 grid = MicroscaledPatch::grid(call.plan, job.tensor, job.grouped);
   visit_any_element(job.dtype, [&](auto element) {
     using T = decltype(element);
-    launch_on_patches<T>(measure_kernel<T>, call, job);
+    if constexpr (sizeof(T) == 4) allow_shared_bytes(measure_kernel<T>, kStagedBytes<T>);
+    launch(measure_kernel<T>, {grid, kPatchThreads, kStagedBytes<T>}, call.queue, call.plan, job);
   });
 }
 
 void quantize(const Call& call, const Microscaling& job) {
+  constexpr std::size_t kSharedBytes = 2 * kStagedBytes<BFloat16>;
+  static_assert(kStagedBytes<float> <= kSharedBytes);
+  const int stride = patch_stride(call, job);
+  const dim3 grid =
+      MicroscaledPatch::grid(call.plan, first_patches(job.tensor, stride), job.grouped);
   visit_any_element(job.dtype, [&](auto element) {
     visit_format(job.format, [&](auto format) {
-      using T = decltype(element);
-      launch_on_patches<T>(microscale_kernel<T, decltype(format)>, call, job,
-                           needs_two_buffers(job) ? 2 : 1);
+      const auto kernel = microscale_kernel<decltype(element), decltype(format)>;
+      allow_shared_bytes(kernel, kSharedBytes);
+      launch(kernel, {grid, kPatchThreads, kSharedBytes}, call.queue, call.plan, job, stride);
     });
   });
 }

@@ -59,7 +59,10 @@ template <>
 struct CopyRule<Mxfp8> {
   __device__ void fill(const Microscaling& /*job*/, const MicroscaledCopy& /*copy*/, int /*expert*/,
                        int /*thread*/) {}
-  static __device__ std::uint8_t scale(float amax) { return Mxfp8::scale(amax); }
+  static __device__ std::uint32_t scales(float4 amax) {
+    return bit_cast<std::uint32_t>(uchar4{Mxfp8::scale(amax.x), Mxfp8::scale(amax.y),
+                                          Mxfp8::scale(amax.z), Mxfp8::scale(amax.w)});
+  }
   static __device__ float multiplier(std::uint8_t scale) { return Mxfp8::multiplier(scale); }
 };
 
@@ -81,7 +84,10 @@ struct CopyRule<Nvfp4> {
     format = own;
   }
 
-  [[nodiscard]] __device__ std::uint8_t scale(float amax) const { return format.scale(amax); }
+  [[nodiscard]] __device__ std::uint32_t scales(float4 amax) const {
+    return pack_fp8({format.unrounded_scale(amax.x), format.unrounded_scale(amax.y),
+                     format.unrounded_scale(amax.z), format.unrounded_scale(amax.w)});
+  }
   [[nodiscard]] __device__ float multiplier(std::uint8_t scale) const { return multipliers[scale]; }
 };
 
@@ -107,9 +113,7 @@ class ScaledLines {
         amax[0][chunk] = amax[1][chunk] = with_lane(with_lane(with_lane(of_two, 4), 8), 16);
       }
     }
-    LinesShape::for_each_chunk([&](int i, int chunk) {
-      scales_ |= std::uint32_t{rule.scale(amax[i][chunk])} << place_of_scale(i, chunk);
-    });
+    scales_ = rule.scales({amax[0][0], amax[0][1], amax[1][0], amax[1][1]});
   }
 
   [[nodiscard]] __device__ __forceinline__ RunCodes<Format> codes(int i, int chunk) const {
@@ -132,8 +136,13 @@ class ScaledLines {
 
   // Unless the matrix is `across`.
   __device__ __forceinline__ void store(const MicroscaledMatrix& matrix) const {
-    place_.for_each_run(matrix, [&](int i, int chunk, LinesPlace run) {
-      *reinterpret_cast<RunCodes<Format>*>(matrix.value_at(run.line, run.depth)) = codes(i, chunk);
+    const LinesPlace first = place_.of_run(0, 0);
+    auto* target =
+        reinterpret_cast<RunCodes<Format>*>(in_global(matrix.value_at(first.line, first.depth)));
+    const auto to_next_line =
+        static_cast<unsigned>(matrix.stride / sizeof(*target)) * (kStripLines / LinesShape::kLines);
+    place_.for_each_run(matrix, [&](int i, int chunk, LinesPlace /*run*/) {
+      target[i * to_next_line + chunk * LinesShape::kLineLanes] = codes(i, chunk);
     });
 
     // L2 is slow to take single bytes. So the four lanes of a line trade theirs, and each stores
@@ -147,7 +156,7 @@ class ScaledLines {
         place_.depth + lane % LinesShape::kChunks * LinesShape::kLineLanes * kRunValues;
     if (line >= matrix.lines || depth >= matrix.depth) return;
     using Four = std::conditional_t<kIsNvfp4, std::uint32_t, std::uint16_t>;
-    reinterpret_cast<Four&>(matrix.scale_at(line, depth)) =
+    *reinterpret_cast<Four*>(in_global(&matrix.scale_at(line, depth))) =
         kIsNvfp4 ? word : permute(word, 0, 0x20);
   }
 
@@ -158,12 +167,8 @@ class ScaledLines {
   }
 
  private:
-  static __device__ int place_of_scale(int i, int chunk) {
-    return 8 * (i * LinesShape::kChunks + chunk);
-  }
-
   [[nodiscard]] __device__ std::uint8_t scale(int i, int chunk) const {
-    return scales_ >> place_of_scale(i, chunk);
+    return scales_ >> 8 * (i * LinesShape::kChunks + chunk);
   }
 
   static __device__ __forceinline__ float with_lane(float amax, int distance) {
@@ -196,7 +201,7 @@ class ScaledLines {
   const MicroscaledCopy& copy_;
   const CopyRule<Format>& rule_;
   LinesPlace place_;
-  std::uint32_t scales_ = 0;  // a byte for each run
+  std::uint32_t scales_;  // a byte for each run
 };
 
 }  // namespace moefuse::cuda

@@ -13,6 +13,23 @@
 
 namespace moefuse::cuda {
 
+// The transform as an MMA's left operand: which halves of each lane's four words are negative.
+struct HadamardSigns {
+  alignas(kVectorBytes) std::uint32_t words[kWarpSize][4] = {};
+
+  constexpr HadamardSigns() {
+    for (int lane = 0; lane < kWarpSize; ++lane) {
+      for (int value = 0; value < 8; ++value) {
+        const int output = lane / 4 + value / 2 % 2 * 8;
+        const int input = lane % 4 * 2 + value / 4 * 8 + value % 2;
+        if (Hadamard::entry(input, output) < 0) words[lane][value / 2] |= 0x8000U << value % 2 * 16;
+      }
+    }
+  }
+};
+
+static __device__ constexpr HadamardSigns kHadamardSigns;
+
 template <class T>
 class PatchHadamard {
   using Staged = StripOf<sizeof(T)>;
@@ -22,8 +39,9 @@ class PatchHadamard {
   static __device__ __forceinline__ float largest_magnitude(Staged* strips) {
     float largest = 0.0F;
     if constexpr (sizeof(T) == 2) {
-      multiply(strips, [&](std::uint32_t* /*place*/, float low, float high) {
-        largest = fmaxf(largest, fmaxf(fabsf(low), fabsf(high)));
+      multiply(strips, [&](int /*strip*/, const Floats& sums) {
+#pragma unroll
+        for (const float sum : sums.values) largest = fmaxf(largest, fabsf(sum));
       });
       return static_cast<float>(BFloat16(largest));
     } else {
@@ -36,9 +54,8 @@ class PatchHadamard {
   static __device__ __forceinline__ BlockLines<BFloat16> columns(Staged* strips) {
     if constexpr (sizeof(T) == 2) {
       __syncthreads();
-      multiply(strips, [](std::uint32_t* place, float low, float high) {
-        *place = pack_pair<BFloat16>(low, high);
-      });
+      multiply(strips,
+               [&](int strip, const Floats& sums) { write(strips[strip], pack<BFloat16>(sums)); });
       __syncwarp();
       return BlockLines<BFloat16>::columns_of(strips, warp_index());
     } else {
@@ -56,37 +73,43 @@ class PatchHadamard {
   }
 
  private:
-  // Calls take(where they belong in the patch, two results side by side).
+  // This lane's row of the four fragments that are the warp's part of a strip.
+  static __device__ Vector* fragment_row(Staged& strip) {
+    return &strip
+                .vectors[lane_index() % kStripLines][2 * warp_index() + lane_index() / kStripLines];
+  }
+
+  static __device__ __forceinline__ void write(Staged& strip, Vector fragments) {
+    const std::uint32_t words[4] = {fragments.x, fragments.y, fragments.z, fragments.w};
+#if __CUDA_ARCH__ >= 900
+    store_fragments(fragment_row(strip), words);
+#else
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      Vector* row = &strip.vectors[lane_index() / 4 + i % 2 * 8][2 * warp_index() + i / 2];
+      reinterpret_cast<std::uint32_t*>(row)[lane_index() % 4] = words[i];
+    }
+#endif
+  }
+
+  // Calls take(strip, this lane's part of its four fragments of results).
   template <class Take>
   static __device__ __forceinline__ void multiply(Staged* strips, Take take) {
-    const int lane = lane_index();
-    std::uint32_t matrix[4];
-#pragma unroll
-    for (int word = 0; word < 4; ++word) {
-      const int output = lane / 4 + word % 2 * 8;
-      const int input = lane % 4 * 2 + word / 2 * 8;
-      matrix[word] =
-          pack_pair<T>(Hadamard::entry(input, output), Hadamard::entry(input + 1, output));
-    }
-    const int first_vector = 2 * warp_index();
+    const Vector signs = __ldg(reinterpret_cast<const Vector*>(kHadamardSigns.words[lane_index()]));
+    const std::uint32_t size = pack_pair<T>(Hadamard::entry(0, 0), Hadamard::entry(0, 0));
+    const std::uint32_t matrix[4] = {signs.x | size, signs.y | size, signs.z | size,
+                                     signs.w | size};
     std::uint32_t values[kSlabStrips][4];
 #pragma unroll
-    for (int strip = 0; strip < kSlabStrips; ++strip) {
-      load_transposed_fragments(
-          &strips[strip].vectors[lane % kStripLines][first_vector + lane / kStripLines],
-          values[strip]);
-    }
+    for (int strip = 0; strip < kSlabStrips; ++strip)
+      load_transposed_fragments(fragment_row(strips[strip]), values[strip]);
     __syncwarp();
 #pragma unroll
-    for (int piece = 0; piece < 2 * kSlabStrips; ++piece) {
-      float sums[4] = {};
-      mma_sync<T>(sums, matrix, &values[piece / 2][piece % 2 * 2]);
-      const auto place = [&](int row) {
-        Vector* vector = &strips[piece / 2].vectors[row][first_vector + piece % 2];
-        return reinterpret_cast<std::uint32_t*>(vector) + lane % 4;
-      };
-      take(place(lane / 4), sums[0], sums[1]);
-      take(place(lane / 4 + 8), sums[2], sums[3]);
+    for (int strip = 0; strip < kSlabStrips; ++strip) {
+      Floats sums{};
+      mma_sync<T>(sums.values, matrix, values[strip]);
+      mma_sync<T>(sums.values + 4, matrix, values[strip] + 2);
+      take(strip, sums);
     }
   }
 };

@@ -123,6 +123,13 @@ __device__ __forceinline__ Vector* vector_at(const Matrix& matrix, int row, int 
   return reinterpret_cast<Vector*>(matrix.at<std::uint16_t>(row, column));
 }
 
+// For an address that came from memory, of which the compiler cannot tell.
+template <class T>
+__device__ __forceinline__ T* in_global(T* pointer) {
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
 // In one instruction, as a stride fits 32 bits.
 template <class T, class Pointee>
 __device__ __forceinline__ Pointee* rows_below(Pointee* first, unsigned rows,
@@ -242,7 +249,15 @@ __device__ __forceinline__ void load_transposed_fragments(const Vector* row, std
                : "memory");
 }
 
-// The way back, from Hopper on.
+// The two ways back, from Hopper on.
+
+__device__ __forceinline__ void store_fragments(void* row, const std::uint32_t* fragments) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address_of(row)),
+      "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
+      : "memory");
+}
+
 __device__ __forceinline__ void store_transposed_fragments(Vector* row, Vector words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    address_of(row)),

@@ -151,9 +151,11 @@ class Nvfp4 {
     from_range_ = 1.0F / to_range;
   }
 
-  [[nodiscard]] MOEFUSE_HOST_DEVICE std::uint8_t scale(float amax) const {
-    return Float8(amax <= FLT_MAX ? amax * amax_to_scale_ : NAN).bits;
+  // The second term is 0, or for an infinity NaN.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE float unrounded_scale(float amax) const {
+    return amax * amax_to_scale_ + amax * 0.0F;
   }
+  [[nodiscard]] std::uint8_t scale(float amax) const { return Float8(unrounded_scale(amax)).bits; }
 
   [[nodiscard]] MOEFUSE_HOST_DEVICE float multiplier(std::uint8_t scale) const {
     return fminf(1.0F / (static_cast<float>(bit_cast<Float8>(scale)) * from_range_), FLT_MAX);

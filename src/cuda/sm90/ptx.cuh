@@ -209,12 +209,4 @@ __device__ __forceinline__ void copy_word(float* target, const float* source) {
                : "memory");
 }
 
-// Stores four 8x8 fragments. Lane l gives the address of row l % 8 of fragment l / 8.
-__device__ __forceinline__ void store_fragments(void* row, const std::uint32_t* fragments) {
-  asm volatile(
-      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address_of(row)),
-      "r"(fragments[0]), "r"(fragments[1]), "r"(fragments[2]), "r"(fragments[3])
-      : "memory");
-}
-
 }  // namespace moefuse::cuda::sm90
