@@ -35,7 +35,7 @@ def expected_swizzle(q):
 
 def kernels_launched(call):
     call()
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         call()
         torch.cuda.synchronize()
     events = profiler.events()

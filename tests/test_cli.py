@@ -120,3 +120,34 @@ def test_counts_keep_their_total(shape, distribution):
     counts = workload.make_counts(shape, distribution)
     assert (len(counts), sum(counts)) == (shape.experts, shape.rows)
     assert (len(set(counts)) == 1) == (distribution == "even")
+
+
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
+def test_bench_takes_the_microscaling_recipes(capsys, recipe):
+    options = [
+        "bench",
+        "2x64x64x32",
+        "--device",
+        "cpu",
+        "--counts",
+        "even",
+        "--recipe",
+        recipe,
+        *QUICK,
+    ]
+    (step,) = run_json(capsys, *options)["results"]
+    assert 0.02 < step["error"] < (0.09 if recipe == "mxfp8" else 0.4)
+    (quantizers,) = run_json(capsys, *options, "--quantizers")["results"]
+    assert sum(recipe in name for name in quantizers["bandwidths"]) >= 6
+
+
+@pytest.mark.large
+def test_bench_times_each_portable_kernel(capsys, gpu):
+    before = moefuse.describe_device(gpu)
+    output = run_json(
+        capsys, "bench", "small", "--recipe", "fp8", "--portable", "--kernels", *QUICK
+    )
+    kernels = output["results"][0]["kernels"]
+    assert (output["kernels"], kernels["gemm_kernel"]["launches"]) == ("sm80", 6)
+    assert kernels["broadcast_kernel"]["milliseconds"] > 0
+    assert moefuse.describe_device(gpu) == before

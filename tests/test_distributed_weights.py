@@ -83,8 +83,13 @@ def test_one_layer_alone_is_distributed(device, index):
     assert_equals_reference(problem, {"w1": w1, "w2": w2})
 
 
-def test_under_a_recipe(device, fused):
-    problem = mlp_problem(device, torch.bfloat16, [70, 0, 130], 160, 128).under(moefuse.FP8Block())
+@pytest.mark.parametrize(
+    "recipe",
+    [moefuse.FP8Block(), moefuse.MXFP8(), moefuse.NVFP4(stochastic_rounding=False)],
+    ids=repr,
+)
+def test_under_a_recipe(device, fused, recipe):
+    problem = mlp_problem(device, torch.bfloat16, [70, 0, 130], 160, 128).under(recipe)
     model = Model(problem, fused=fused)
     leaders = {"w1": distribute(model.mlp[0]), "w2": distribute(model.mlp[2])}
     with moefuse.autocast(problem.recipe):

@@ -102,8 +102,16 @@ def test_memory_stays_flat_as_row_counts_change(gpu, route):
     [([524288 + 5, 128], 128, 2048), ([8] * 129 + [128], 4096, 2048)],
     ids=["rows", "weights"],
 )
-@pytest.mark.parametrize("route", ["packed", "gate-up lists", "ops unfused", "ops main_grad"])
-def test_offsets_past_32_bits(gpu, counts, hidden, width, route):
+@pytest.mark.parametrize(
+    ("route", "recipe"),
+    [
+        *((route, None) for route in ("packed", "gate-up lists", "ops unfused", "ops main_grad")),
+        ("packed", moefuse.FP8Block()),
+        ("packed", moefuse.MXFP8()),
+        ("ops main_grad", moefuse.NVFP4(stochastic_rounding=False)),
+    ],
+)
+def test_offsets_past_32_bits(gpu, counts, hidden, width, route, recipe):
     def normal(*shape, scale=1.0):
         return torch.empty(shape, device=gpu, dtype=torch.bfloat16).normal_(0, scale)
 
@@ -117,7 +125,7 @@ def test_offsets_past_32_bits(gpu, counts, hidden, width, route):
         "probs": normal(rows),
         "b1": normal(experts, 2 * width),
     }
-    whole = Problem(tensors, counts, normal(rows, hidden), moefuse.SwiGLU(), route)
+    whole = Problem(tensors, counts, normal(rows, hidden), moefuse.SwiGLU(), route, recipe)
     last = whole.take_rows(slice(-128, None), [128]).replace(
         w1=w1[-1:], w2=w2[-1:], b1=tensors["b1"][-1:]
     )

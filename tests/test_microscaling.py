@@ -144,7 +144,7 @@ def test_gradients_follow_the_seed(device, dtype):
 
 
 def test_gradients_are_unbiased_in_dy(device):
-    """x and w are exact in NVFP4, so the mean of many steps nears the exact gradients as 1 / sqrt(n)."""
+    """x and w are exact in NVFP4, so the error of the mean of n steps falls as 1 / sqrt(n)."""
     problem = linear_problem(device, torch.bfloat16, [48, 80], 64, 64)
     problem = problem.replace(**{name: problem.tensors[name].sign() for name in ("x", "w")})
     exact, steps = problem.expected(), 64

@@ -6,9 +6,9 @@ from torch import Tensor
 Weights = list[Tensor]
 """One [E, out, in] tensor if packed, or E matrices if discrete.
 
-Where a layer takes a quantized weight, those are its data. Its scales follow, and for NVFP4 its amax.
-MXFP8 may then have a second such copy, for the backward pass. Last come the tensors that get its
-gradient, if any do. Data and scales differ in dtype: NVFP4's are uint8 and E4M3.
+Where a layer takes a quantized weight, those are its data. Its scales follow, and for NVFP4 its
+amax. MXFP8 may then have a second such copy, for the backward pass. Last come the tensors that get
+its gradient, if any do. Data and scales differ in dtype: NVFP4's are uint8 and E4M3.
 """
 
 VECTOR_BYTES = 16

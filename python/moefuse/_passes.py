@@ -27,8 +27,8 @@ MLP_GRADIENTS = ("x", "probs", "b1", "b2", "bias_scale", "w1", "w1_up", "w2", "z
 
 
 class _Rows(NamedTuple):
-    """A matrix of the batch that is yet to be made: `parts` of `width` side by side. With a recipe it
-    is made as that recipe's blocks."""
+    """A matrix of the batch that is yet to be made: `parts` of `width` side by side. With a recipe
+    it is made as that recipe's blocks."""
 
     width: int
     parts: int = 1

@@ -17,7 +17,7 @@ from moefuse._layouts import VECTOR_ELEMENTS, Weights
 from moefuse._library import library, pack
 
 CONVERSION_FIELDS = 5
-"""A tensor whose scales are converted is told by its matrices, rows, columns, format, columnwise."""
+"""What describes a tensor to `swizzle`: its matrices, rows, columns, format and columnwise."""
 
 
 def draw_random_key(like: Tensor) -> Tensor:

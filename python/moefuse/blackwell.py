@@ -45,7 +45,8 @@ def _listed(name: str, tensors: Sequence[QuantizedTensor]) -> list[QuantizedTens
             )
         if tensor.device != tensors[0].device:
             raise ValueError(
-                f"{name}[{index}]: expected device {tensors[0].device}, as {name}[0], got {tensor.device}"
+                f"{name}[{index}]: expected device {tensors[0].device}, as {name}[0], "
+                f"got {tensor.device}"
             )
     return list(tensors)
 
@@ -93,12 +94,13 @@ def pack_weights(weights: Sequence[QuantizedTensor]) -> tuple[Tensor, Tensor, Te
     """For a grouped GEMM on MXFP8 or NVFP4 matrices that are alike: where each one's data is, where
     its swizzled scales are, and the buffer that holds those.
 
-    The pointers are two halves of one int64 tensor on the weights' device, and one launch does it all
-    for 256 weights. The caller keeps the buffer and the weights alive.
+    The pointers are two halves of one int64 tensor on the weights' device, and one launch does it
+    all for 256 weights. The caller keeps the buffer and the weights alive.
     """
     weights = _listed("weights", weights)
     if not weights:
-        return *torch.empty(2, 0, dtype=torch.int64).unbind(), torch.empty(0, dtype=torch.uint8)  # type: ignore[return-value]
+        none = torch.empty(0, dtype=torch.int64)
+        return none, none, torch.empty(0, dtype=torch.uint8)
     for index, weight in enumerate(weights):
         if not weight.data.is_contiguous() or weight.data.data_ptr() % _layouts.VECTOR_BYTES != 0:
             raise ValueError(f"weights[{index}]: expected contiguous data aligned to 16 bytes")

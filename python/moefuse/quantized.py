@@ -1,4 +1,4 @@
-"""Quantized tensors. docs/fp8.md and docs/microscaling.md give their layouts, as they are stored."""
+"""Quantized tensors. docs/fp8.md and docs/microscaling.md give their stored layouts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,8 +25,8 @@ _IN_VERSION_1 = {
 class QuantizedTensor:
     """Quantized `data`, and the `scales` by which blocks of it are multiplied.
 
-    `quantize` makes one. So does this constructor, from a checkpoint's arrays, whose scales need not
-    be padded: `QuantizedTensor(weight, weight_scale_inv, "fp8_128x128")`.
+    `quantize` makes one. So does this constructor, from a checkpoint's arrays, whose scales need
+    not be padded: `QuantizedTensor(weight, weight_scale_inv, "fp8_128x128")`.
 
     Attributes:
         shape: that of the tensor it stands for.

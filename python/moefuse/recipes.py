@@ -27,8 +27,8 @@ class MXFP8:
 
 @dataclass(frozen=True)
 class NVFP4:
-    """All six GEMMs on E2M1 values. An E4M3 scale covers 1 x 16 activations or gradients, or 16 x 16
-    weights, and an FP32 scale each expert's.
+    """All six GEMMs on E2M1 values. An E4M3 scale covers 1 x 16 activations or gradients, or
+    16 x 16 weights, and an FP32 scale each expert's.
 
     Args:
         hadamard: whether the operands of weight gradients are transformed, 16 rows at a time.

@@ -128,11 +128,11 @@ void QuantizationArguments::read_fp8(const moefuse_quantization& source,
   const QuantizedLayout layout{shape.columns.size, source.format == MOEFUSE_FP8_128X128,
                                columnwise};
   const std::int64_t count = shape.total([&](auto totals) { return layout.scale_count(totals); });
-  value_bytes =
+  const std::int64_t value_bytes =
       shape.total([&](auto totals) { return std::int64_t{totals.rows} * layout.columns; });
   void* values = reader.array({"data", source.data}, DType::kFloat8, value_bytes);
-  scales = reader.array({"scales", source.scales}, DType::kFloat32, count);
-  scale_bytes = count * std::int64_t{sizeof(float)};
+  void* scales = reader.array({"scales", source.scales}, DType::kFloat32, count);
+  fp8_scale_bytes = count * sizeof(float);
   fp8 = {tensor,
          shape.batch.dtype,
          shape.grouped,
@@ -158,10 +158,12 @@ void QuantizationArguments::read_microscaled(const moefuse_quantization& source,
   }
   MicroscaledTensor stored = microscaled_like(shape, format, columnwise, source.transposed != 0);
   stored.swizzled = source.swizzled != 0;
-  value_bytes = shape.total([&](auto totals) { return stored.value_bytes(totals); });
-  scale_bytes = shape.total([&](auto totals) { return stored.scale_bytes(totals); });
+  const std::int64_t value_bytes =
+      shape.total([&](auto totals) { return stored.value_bytes(totals); });
+  const std::int64_t scale_bytes =
+      shape.total([&](auto totals) { return stored.scale_bytes(totals); });
   void* values = reader.array({"data", source.data}, element_type(format), value_bytes);
-  scales = reader.array({"scales", source.scales}, DType::kUInt8, scale_bytes);
+  void* scales = reader.array({"scales", source.scales}, DType::kUInt8, scale_bytes);
   stored.place(values, scales, shape.matrices.size);
   if (is_nvfp4) {
     stored.amax =
@@ -169,14 +171,12 @@ void QuantizationArguments::read_microscaled(const moefuse_quantization& source,
   }
   microscaling = Microscaling{tensor, shape.batch.dtype, shape.grouped, format,
                               reader.random_key(source.random_key)};
-  microscaling.copies[columnwise ? Microscaling::kColumnwise : Microscaling::kRowwise] = {
-      stored,
-      {},
-      source.format == MOEFUSE_NVFP4_16X16,
-      source.hadamard != 0,
-      microscaling.random_key == nullptr ? 0
-      : columnwise                       ? 2
-                                         : 1};
+  const int way = columnwise ? Microscaling::kColumnwise : Microscaling::kRowwise;
+  microscaling.copies[way] = {stored,
+                              {},
+                              source.format == MOEFUSE_NVFP4_16X16,
+                              source.hadamard != 0,
+                              microscaling.random_key != nullptr ? 1 + way : 0};
 }
 
 ScaleConversionArguments::ScaleConversionArguments(const moefuse_scale_conversion& source)

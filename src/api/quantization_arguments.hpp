@@ -46,9 +46,7 @@ struct QuantizationArguments {
   bool columnwise;
   Quantization fp8;
   Microscaling microscaling;
-  std::int64_t value_bytes = 0;
-  void* scales = nullptr;
-  std::int64_t scale_bytes = 0;
+  std::size_t fp8_scale_bytes = 0;
 
  private:
   void read_fp8(const moefuse_quantization& source, const ExpertMatrices& tensor);

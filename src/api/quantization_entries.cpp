@@ -12,12 +12,14 @@ namespace {
 void quantize(Backend& backend, const QuantizationArguments& arguments) {
   const MicroscaledTensor& stored = arguments.copy().stored;
   if (stored.amax != nullptr) backend.clear(stored.amax, sizeof(float) * arguments.shape.groups());
-  if (arguments.scales == nullptr) return;
-  backend.clear(arguments.scales, arguments.scale_bytes);
-  if (arguments.fp8.tensor) return backend.quantize(arguments.fp8);
+  if (arguments.fp8.tensor) {
+    backend.clear(arguments.fp8.scales, arguments.fp8_scale_bytes);
+    backend.quantize(arguments.fp8);
+  }
+  if (!arguments.microscaling.tensor) return;
   if (stored.amax != nullptr) backend.measure(arguments.microscaling);
   backend.quantize(arguments.microscaling);
-  if (stored.grouped) backend.clear_spare_values(stored, arguments.value_bytes);
+  if (stored.grouped) backend.clear_spare(stored);
 }
 
 // All are FP8 block scales on one device. Only a job on its own may have counts.
@@ -25,8 +27,9 @@ std::vector<ScaleConversionArguments> read_broadcasts(const moefuse_scale_conver
                                                       std::size_t count) {
   std::vector<ScaleConversionArguments> all(&required(jobs, "jobs"), jobs + count);
   for (const ScaleConversionArguments& job : all) {
-    if (!job.is_fp8)
+    if (!job.is_fp8) {
       fail(Fault::kValue, "format: expected an FP8 block format, got MXFP8 or NVFP4");
+    }
     if (job.shape.grouped && count > 1) {
       fail(Fault::kValue, "counts: expected none, as there are ", count, " jobs, got a tensor");
     }
@@ -86,8 +89,11 @@ moefuse_status moefuse_swizzle_scales(const moefuse_scale_conversion* job,
     Pass pass(arguments.shape.batch, required(context, "context"));
     if (arguments.target == nullptr) return;
     Backend& backend = pass.begin();
-    if (!arguments.shape.grouped) return backend.pack({arguments.microscaled, arguments.target});
-    backend.swizzle(arguments.microscaled, arguments.target, arguments.target_bytes);
+    if (arguments.shape.grouped) {
+      backend.swizzle(arguments.microscaled, arguments.target, arguments.target_bytes);
+    } else {
+      backend.pack({arguments.microscaled, arguments.target});
+    }
   });
 }
 
@@ -101,8 +107,8 @@ moefuse_status moefuse_broadcast_scales(const moefuse_scale_conversion* jobs, si
     for (const ScaleConversionArguments& job : all) {
       if (job.target == nullptr) continue;
       if (job.shape.grouped) {
-        return pass.begin().broadcast({job.fp8_layout, job.fp8_scales, job.target},
-                                      job.target_bytes);
+        pass.begin().broadcast({job.fp8_layout, job.fp8_scales, job.target}, job.target_bytes);
+        return;
       }
       stacks.push_back(ScaleBroadcast::of(job.fp8_layout,
                                           job.fp8_layout.group_of_stack(0, job.shape.rows.size),

@@ -321,9 +321,8 @@ Weights TensorReader::weights(const WeightArguments& weight, Extent experts, Ext
   const DType dtype = require_type(values, {DType::kFloat8, DType::kUInt8},
                                    "float8_e4m3fn or uint8, as it has scales");
   const bool has_byte_scales = size_of(type_of(weight.scales).dtype) == 1;
-  const Recipe::Kind kind = dtype == DType::kUInt8 ? Recipe::kNvfp4
-                            : has_byte_scales      ? Recipe::kMxfp8
-                                                   : Recipe::kFp8Blocks;
+  const Recipe::Kind of_e4m3 = has_byte_scales ? Recipe::kMxfp8 : Recipe::kFp8Blocks;
+  const Recipe::Kind kind = dtype == DType::kUInt8 ? Recipe::kNvfp4 : of_e4m3;
   require_recipe(values, kind);
   require_device(values);
   return kind == Recipe::kFp8Blocks ? fp8_weights(weight, experts, rows, columns)

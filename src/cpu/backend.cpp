@@ -142,9 +142,13 @@ class CpuBackend final : public Backend {
 
   void quantize(const Microscaling& job) override { cpu::quantize(call_, job); }
 
-  void clear_spare_values(const MicroscaledTensor& tensor, std::int64_t bytes) override {
+  void clear_spare(const MicroscaledTensor& tensor) override {
+    const RowTotals& live = call_.before.back();
+    const RowTotals room = RowTotals::most(batch().rows, batch().counts.experts);
     auto* values = tensor.values.stored.at<std::uint8_t>(0);
-    std::fill(values + tensor.value_bytes(call_.before.back()), values + bytes, 0);
+    auto* scales = tensor.scales.stored.at<std::uint8_t>(0);
+    std::fill(values + tensor.value_bytes(live), values + tensor.value_bytes(room), 0);
+    std::fill(scales + tensor.scale_bytes(live), scales + tensor.scale_bytes(room), 0);
   }
 
   void expand(const Expansion& job) override { cpu::expand(call_, job); }

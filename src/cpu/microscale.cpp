@@ -68,14 +68,15 @@ class PatchQuantizer {
                  Square& square)
       : copy_(job.copies[columnwise ? Microscaling::kColumnwise : Microscaling::kRowwise]),
         format_(kIsNvfp4 ? copy_.stored.amax[patch.expert] : 0.0F),
-        random_key_(copy_.random_stream != 0 ? *job.random_key : 0),
-        expert_(patch.expert),
+        randomness_(copy_.random_stream != 0 ? *job.random_key : 0, copy_.random_stream,
+                    patch.expert),
         lines_(columnwise ? patch.columns : patch.rows),
         depth_(columnwise ? patch.rows : patch.columns),
         stored_(copy_.stored ? matrix_of(call, copy_.stored, patch.expert) : MicroscaledMatrix{}),
         square_(square) {}
 
   void run() {
+    if (copy_.stored) clear_scales();
     const int height = copy_.square ? kBlock : 1;
     for (int first = 0; first < lines_.size; first += height) {
       const Range lines{first, std::min(height, lines_.size - first)};
@@ -87,6 +88,16 @@ class PatchQuantizer {
   }
 
  private:
+  // Of the patch's atoms, for their padding.
+  void clear_scales() const {
+    const int end = round_up(depth_.end(), ScaleAtom::kBlocks * kBlock);
+    for (int line = lines_.begin; line < lines_.begin + ScaleAtom::kLines; ++line) {
+      for (int depth = depth_.begin; depth < end; depth += kBlock) {
+        stored_.scale_at(line, depth) = 0;
+      }
+    }
+  }
+
   [[nodiscard]] float amax(Range lines, int depth) const {
     float largest = 0.0F;
     for (int line = lines.begin; line < lines.end(); ++line) {
@@ -121,9 +132,7 @@ class PatchQuantizer {
   void round_to_fp4(float* values, std::uint8_t scale, int line, int depth,
                     std::uint8_t* bytes) const {
     const bool is_stochastic = copy_.random_stream != 0;
-    const Philox random =
-        is_stochastic ? Philox::of_run(random_key_, copy_.random_stream, expert_, line, depth)
-                      : Philox{};
+    const Philox random = is_stochastic ? randomness_.of_run(line, depth) : Philox{};
     const auto step = static_cast<float>(bit_cast<Float8>(scale));
     const float multiplier = format_.multiplier(scale);
     for (int i = 0; i < kBlock; ++i) {
@@ -139,8 +148,7 @@ class PatchQuantizer {
 
   const MicroscaledCopy& copy_;
   Format format_;
-  std::uint64_t random_key_;
-  int expert_;
+  RunRandomness randomness_;
   Range lines_;
   Range depth_;
   MicroscaledMatrix stored_;

@@ -84,8 +84,9 @@ void for_each_patch(const Call& call, const ExpertMatrices& tensor, DType dtype,
       group.data = static_cast<std::byte*>(group.data) + rows.begin * group.stride * size_of(dtype);
       group.rows = rows.size;
     }
-    for (const Range rows : split({0, group.rows}, kBlockSize))
+    for (const Range rows : split({0, group.rows}, kBlockSize)) {
       bands.push_back({expert, group, rows, {}});
+    }
   }
   const std::vector<Range> column_blocks = split({0, tensor.stored.columns}, kBlockSize);
   const std::unique_ptr<Square[]> squares(new Square[call.threads]);

@@ -19,7 +19,7 @@ using Walk = MicroscaledPatch::Walk;
 // All loads come before the first store, which might alias them.
 template <class T, class Format>
 __device__ __forceinline__ void expand_rows(const MicroscaledPatch& patch, const Expansion& job) {
-  const MicroscaledMatrix source = patch.in<Format, false>(job.source);
+  const MicroscaledMatrix source = patch.in<Format, false>(job.source, /*swizzled=*/true);
   Codes<Format> codes[Walk::kPasses] = {};
   std::uint32_t scales[Walk::kPasses] = {};
   patch.for_each_vector(source.lines, [&](int pass, int row, int column) {
@@ -33,7 +33,7 @@ __device__ __forceinline__ void expand_rows(const MicroscaledPatch& patch, const
 // A strip lies within one block of each column.
 template <class T>
 __device__ __forceinline__ void expand_across(const MicroscaledPatch& patch, const Expansion& job) {
-  const MicroscaledMatrix source = patch.in<Mxfp8, true>(job.source);
+  const MicroscaledMatrix source = patch.in<Mxfp8, true>(job.source, job.source.swizzled);
   Codes<Mxfp8> codes[Walk::kPasses] = {};
   Floats scales{};
   patch.for_each_vector(source.depth, [&](int pass, int row, int column) {
@@ -53,8 +53,7 @@ template <class T>
 __device__ __forceinline__ void expand_transposed(const MicroscaledPatch& patch,
                                                   const Expansion& job) {
   __shared__ SlabBuffer strips;
-  MicroscaledMatrix source = patch.in<Nvfp4, true>(job.source);
-  source.swizzled = false;  // as it is in a grouped tensor, but now the compiler knows
+  const MicroscaledMatrix source = patch.in<Nvfp4, true>(job.source, /*swizzled=*/false);
   RunCodes<Nvfp4> codes[LinesShape::kLines][LinesShape::kChunks];
   std::uint32_t scales[LinesShape::kLines][LinesShape::kChunks];
   LinesShape::for_each_chunk([&](int i, int chunk) {
@@ -85,7 +84,8 @@ __global__ void __launch_bounds__(kPatchThreads)
 __global__ void dequantize_runs_kernel(Plan plan, Expansion job, bool undo_hadamard) {
   const auto patch = MicroscaledPatch::of<float>(plan, job.target, job.source.grouped);
   const bool columnwise = job.source.columnwise;
-  const MicroscaledMatrix source = patch.is_spare ? MicroscaledMatrix{} : patch.in(job.source);
+  MicroscaledMatrix source = patch.in(job.source);
+  if (patch.is_spare) source.depth = 0;
   const float* amax =
       patch.is_spare || job.source.amax == nullptr ? nullptr : job.source.amax + patch.expert;
   for (auto run = static_cast<int>(threadIdx.x); run < kBlockSize * kBlockSize / kRunValues;

@@ -91,9 +91,7 @@ void GpuBackend::quantize(const Microscaling& job) {
   cuda::quantize(call_, with_tensor_on_device(job));
 }
 
-void GpuBackend::clear_spare_values(const MicroscaledTensor& tensor, std::int64_t bytes) {
-  cuda::clear_spare_values(call_, tensor, bytes);
-}
+void GpuBackend::clear_spare(const MicroscaledTensor& tensor) { cuda::clear_spare(call_, tensor); }
 
 void GpuBackend::expand(const Expansion& job) {
   Expansion ready = job;

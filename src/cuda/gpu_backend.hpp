@@ -36,7 +36,7 @@ class GpuBackend : public Backend {
 
   void measure(const Microscaling& job) final;
   void quantize(const Microscaling& job) final;
-  void clear_spare_values(const MicroscaledTensor& tensor, std::int64_t bytes) final;
+  void clear_spare(const MicroscaledTensor& tensor) final;
   void expand(const Expansion& job) final;
   void dequantize(const Expansion& job, bool undo_hadamard) final;
   void swizzle(const MicroscaledTensor& source, ScaleAtom* target, std::int64_t bytes) final;

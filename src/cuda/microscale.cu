@@ -51,15 +51,21 @@ __global__ void __launch_bounds__(kPatchThreads, kResidentPatches<T>)
 // One copy of a patch of T. It may overwrite `scratch`.
 template <class T, class Format, bool kColumnwise>
 struct PatchCopy {
+  static constexpr bool kIsAcross = kColumnwise && std::is_same_v<Format, Mxfp8>;
+
   const MicroscaledPatch& patch;
   const MicroscaledCopy& copy;
   const CopyRule<Format>& rule;
   StripBuffer* scratch;
+  // Found once for all patches. Even if absent it names the format, which so stays a constant.
+  MicroscaledMatrix stored = copy.stored
+                                 ? (patch.in<Format, kColumnwise>(copy.stored, /*swizzled=*/false))
+                                 : MicroscaledMatrix{Format::kFormat, kIsAcross};
 
   template <class Value>
   __device__ __forceinline__ void make_from(const BlockLines<Value>& values) const {
     const ScaledLines<Format, Value> lines(values, copy, rule, patch.lines_of_warp(kColumnwise));
-    if (copy.stored) store(lines, patch.in<Format, kColumnwise>(copy.stored));
+    if (copy.stored) store(lines);
     if constexpr (sizeof(T) == 2) {
       if (!copy.expanded) return;
       patch.store_expanded<T, kColumnwise>(scratch, copy.expanded, [&](int i, int chunk) {
@@ -69,21 +75,20 @@ struct PatchCopy {
   }
 
   template <class Lines>
-  __device__ __forceinline__ void store(const Lines& lines, MicroscaledMatrix matrix) const {
-    matrix.swizzled = false;  // as it is already, but now the compiler knows
-    if constexpr (kColumnwise && std::is_same_v<Format, Mxfp8>) {
-      lines.store_scales_across(matrix);
+  __device__ __forceinline__ void store(const Lines& lines) const {
+    if constexpr (kIsAcross) {
+      lines.store_scales_across(stored);
       const StripBuffer& rows = MicroscaledPatch::as_rows<true>(scratch, [&](int i, int chunk) {
         const auto [first, second] = lines.codes(i, chunk);
         return VectorPair{first.widened(), second.widened()};
       });
       using Walk = MicroscaledPatch::Walk;
-      patch.for_each_vector(matrix.depth, [&](int pass, int row, int column) {
-        *reinterpret_cast<Codes<Mxfp8>*>(in_global(matrix.value_at(column, row))) =
+      patch.for_each_vector(stored.depth, [&](int pass, int row, int column) {
+        *reinterpret_cast<Codes<Mxfp8>*>(in_global(stored.value_at(column, row))) =
             Codes<Mxfp8>::narrowed(Walk::read(rows, pass, Walk::vector()));
       });
     } else {
-      lines.store(matrix);
+      lines.store(stored);
     }
   }
 };
@@ -97,7 +102,7 @@ __host__ __device__ ExpertMatrices first_patches(ExpertMatrices tensor, int coun
 // What its registers allow. Float16 has the Hadamard transform's BF16 as a second type to round.
 template <class T, class Format>
 constexpr int kResidentBlocks = smaller(
-    kResidentPatches<T>, std::is_same_v<T, Float16>&& std::is_same_v<Format, Nvfp4> ? 2 : 3);
+    kResidentPatches<T>, (std::is_same_v<T, Float16> && std::is_same_v<Format, Nvfp4>) ? 2 : 3);
 
 // A thread block takes every `stride`-th patch of a row of them. That spreads the cost of finding
 // its expert, and the next patch loads as soon as this one is in registers.
@@ -114,10 +119,11 @@ __global__ void __launch_bounds__(kPatchThreads, (kResidentBlocks<T, Format>))
   patch.template start_staging<T, true>(strips, patch.group.rows);
 
   __shared__ CopyRule<Format> rules[2];
-  constexpr int kRuleThreads = kPatchThreads / 2;
-  if (const unsigned own = threadIdx.x / kRuleThreads; job.copies[own]) {
-    rules[own].fill(job, job.copies[own], patch.expert,
-                    static_cast<int>(threadIdx.x % kRuleThreads));
+  constexpr int kCopyThreads = kPatchThreads / 2;
+  if (const unsigned own = threadIdx.x / kCopyThreads; job.copies[own]) {
+    const MicroscaledCopy& copy = job.copies[own];
+    const auto thread = static_cast<int>(threadIdx.x % kCopyThreads);
+    rules[own].fill(job, copy, patch.expert, thread);
   }
 
   const MicroscaledCopy& rowwise = job.copies[Microscaling::kRowwise];
@@ -152,14 +158,20 @@ __global__ void __launch_bounds__(kPatchThreads, (kResidentBlocks<T, Format>))
   }
 }
 
-__global__ void clear_spare_values_kernel(Plan plan, MicroscaledTensor tensor, std::int64_t bytes) {
-  auto* const words = tensor.values.stored.at<uint2>(0);
+// Bytes `begin` to `end`, by the whole grid.
+__device__ void clear_bytes(const ExpertMatrices& array, std::int64_t begin, std::int64_t end) {
+  constexpr std::int64_t kStep = sizeof(uint2);
   const std::int64_t threads = std::int64_t{gridDim.x} * blockDim.x;
-  const std::int64_t first = tensor.value_bytes(plan.starts[plan.experts]) / sizeof(uint2);
-  for (std::int64_t word = first + blockIdx.x * blockDim.x + threadIdx.x;
-       word < bytes / std::int64_t{sizeof(uint2)}; word += threads) {
-    words[word] = {};
+  for (std::int64_t word = begin / kStep + std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+       word < end / kStep; word += threads) {
+    array.stored.at<uint2>(0)[word] = {};
   }
+}
+
+__global__ void clear_spare_kernel(Plan plan, MicroscaledTensor tensor, RowTotals room) {
+  const RowTotals& live = plan.starts[plan.experts];
+  clear_bytes(tensor.values, tensor.value_bytes(live), tensor.value_bytes(room));
+  clear_bytes(tensor.scales, tensor.scale_bytes(live), tensor.scale_bytes(room));
 }
 
 // For microscale_kernel: as many patches for each thread block as leave the GPU several waves of
@@ -169,7 +181,7 @@ int patch_stride(const Call& call, const Microscaling& job) {
   constexpr int kMostPatches = 4;
   const dim3 grid = MicroscaledPatch::grid(call.plan, job.tensor, job.grouped);
   const std::int64_t each = std::int64_t{grid.x} * grid.y / kLeastBlocks;
-  // The others are bound by memory, which prefers neighbours to run together.
+  // All else is bound by memory, which is faster if neighbouring patches run together.
   const bool is_laborious =
       job.format == Microformat::kNvfp4 && !job.copies[0].square && !job.copies[1].square;
   const int most = is_laborious && job.dtype != DType::kFloat32 ? kMostPatches : 1;
@@ -203,9 +215,10 @@ void quantize(const Call& call, const Microscaling& job) {
   });
 }
 
-void clear_spare_values(const Call& call, const MicroscaledTensor& tensor, std::int64_t bytes) {
+void clear_spare(const Call& call, const MicroscaledTensor& tensor) {
   constexpr int kBlocks = 512;  // fills a GPU, and costs little when nothing is spare
-  launch(clear_spare_values_kernel, {kBlocks, kPatchThreads}, call.queue, call.plan, tensor, bytes);
+  launch(clear_spare_kernel, {kBlocks, kPatchThreads}, call.queue, call.plan, tensor,
+         RowTotals::most(call.rows, call.plan.experts));
 }
 
 }  // namespace moefuse::cuda

@@ -2,8 +2,6 @@
 // in NVFP4 by the instructions that stand in for a conversion.
 #pragma once
 
-#include <cstdint>
-
 #include "cuda/call.hpp"
 #include "layers/microscaling_jobs.hpp"
 
@@ -13,7 +11,7 @@ void measure(const Call& call, const Microscaling& job);
 
 void quantize(const Call& call, const Microscaling& job);
 
-void clear_spare_values(const Call& call, const MicroscaledTensor& tensor, std::int64_t bytes);
+void clear_spare(const Call& call, const MicroscaledTensor& tensor);
 
 void expand(const Call& call, const Expansion& job);
 

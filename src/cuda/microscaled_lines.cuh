@@ -68,19 +68,17 @@ struct CopyRule<Mxfp8> {
 
 template <>
 struct CopyRule<Nvfp4> {
-  std::uint64_t random_key;
-  int expert;
+  RunRandomness randomness;
   Nvfp4 format;
   float multipliers[128];  // of every scale, as each takes a division
 
-  __device__ void fill(const Microscaling& job, const MicroscaledCopy& copy, int its_expert,
+  __device__ void fill(const Microscaling& job, const MicroscaledCopy& copy, int expert,
                        int thread) {
     const std::uint64_t key = copy.random_stream != 0 ? *job.random_key : 0;
-    const Nvfp4 own(copy.stored.amax[its_expert]);
+    const Nvfp4 own(copy.stored.amax[expert]);
     multipliers[thread] = own.multiplier(thread);
     if (thread != 0) return;
-    random_key = key;
-    expert = its_expert;
+    randomness = RunRandomness(key, copy.random_stream, expert);
     format = own;
   }
 
@@ -134,7 +132,7 @@ class ScaledLines {
     }
   }
 
-  // Unless the matrix is `across`.
+  // Unless the matrix is `across`. Both this and the next write the padding of the scales too.
   __device__ __forceinline__ void store(const MicroscaledMatrix& matrix) const {
     const LinesPlace first = place_.of_run(0, 0);
     auto* target =
@@ -154,14 +152,16 @@ class ScaledLines {
     const int line = place_.line + LinesShape::line(lane / LinesShape::kChunks);
     const int depth =
         place_.depth + lane % LinesShape::kChunks * LinesShape::kLineLanes * kRunValues;
-    if (line >= matrix.lines || depth >= matrix.depth) return;
+    if (kIsNvfp4 && depth >= matrix.depth) return;  // an atom that the matrix does not have
+    if (line >= matrix.lines) word = 0;
     using Four = std::conditional_t<kIsNvfp4, std::uint32_t, std::uint16_t>;
     *reinterpret_cast<Four*>(in_global(&matrix.scale_at(line, depth))) =
         kIsNvfp4 ? word : permute(word, 0, 0x20);
   }
 
   __device__ __forceinline__ void store_scales_across(const MicroscaledMatrix& matrix) const {
-    place_.for_each_run(matrix, [&](int i, int chunk, LinesPlace run) {
+    LinesShape::for_each_chunk([&](int i, int chunk) {
+      const LinesPlace run = place_.of_run(i, chunk);
       if (lane_index() % 2 == 0) matrix.scale_at(run.line, run.depth) = scale(i, chunk);
     });
   }
@@ -188,8 +188,7 @@ class ScaledLines {
     if constexpr (kIsNvfp4) {
       if (copy_.random_stream != 0) {
         const LinesPlace at = place_.of_run(i, chunk);
-        const Philox bits =
-            Philox::of_run(rule_.random_key, copy_.random_stream, rule_.expert, at.line, at.depth);
+        const Philox bits = rule_.randomness.of_run(at.line, at.depth);
         return {eight(run, Stochastic{{bits.words[0], bits.words[1]}}),
                 eight(run + kHalfPairs, Stochastic{{bits.words[2], bits.words[3]}})};
       }

@@ -36,12 +36,13 @@ struct MicroscaledPatch : Patch<1> {
     return {patch, true, plan.starts[patch.expert], patch.expert == plan.experts};
   }
 
-  // The caller's knowledge of the format and orientation saves the kernel their arithmetic.
+  // What the caller knows already of the tensor saves the kernel its arithmetic.
   template <class Format, bool kColumnwise>
-  [[nodiscard]] __device__ MicroscaledMatrix in(MicroscaledTensor stored) const {
+  [[nodiscard]] __device__ MicroscaledMatrix in(MicroscaledTensor stored, bool swizzled) const {
     stored.format = Format::kFormat;
     stored.columnwise = kColumnwise;
     stored.across = kColumnwise && Format::kFormat == Microformat::kMxfp8;
+    stored.swizzled = swizzled;
     return in(stored);
   }
   [[nodiscard]] __device__ MicroscaledMatrix in(const MicroscaledTensor& stored) const {

@@ -101,8 +101,9 @@ class PatchHadamard {
                                      signs.w | size};
     std::uint32_t values[kSlabStrips][4];
 #pragma unroll
-    for (int strip = 0; strip < kSlabStrips; ++strip)
+    for (int strip = 0; strip < kSlabStrips; ++strip) {
       load_transposed_fragments(fragment_row(strips[strip]), values[strip]);
+    }
     __syncwarp();
 #pragma unroll
     for (int strip = 0; strip < kSlabStrips; ++strip) {

@@ -78,8 +78,11 @@ __global__ void swizzle_groups_kernel(Plan plan, MicroscaledTensor source, Scale
   const auto expert = static_cast<int>(blockIdx.y);
   const RowTotals& earlier = plan.starts[expert];
   target += source.scale_bytes(earlier) / ScaleAtom::kBytes;
-  if (expert == plan.experts) return write_zeros(target, end);
-  write_swizzled(source.group_after(earlier, plan.count(expert)), target);
+  if (expert < plan.experts) {
+    write_swizzled(source.group_after(earlier, plan.count(expert)), target);
+  } else {
+    write_zeros(target, end);
+  }
 }
 
 __global__ void pack_kernel(WeightPacking job,
@@ -104,8 +107,11 @@ __global__ void broadcast_kernel(const __grid_constant__ Carried<ScaleBroadcast,
 
 __global__ void broadcast_groups_kernel(Plan plan, GroupedBroadcast job, const ScaleAtom* end) {
   const auto expert = static_cast<int>(blockIdx.y);
-  if (expert == plan.experts) return write_zeros(job.target + job.atoms(plan.starts[expert]), end);
-  write_broadcast(job.group_after(plan.starts[expert], plan.count(expert)));
+  if (expert < plan.experts) {
+    write_broadcast(job.group_after(plan.starts[expert], plan.count(expert)));
+  } else {
+    write_zeros(job.target + job.atoms(plan.starts[expert]), end);
+  }
 }
 
 __global__ void broadcast_blocks_kernel(Plan plan, Blocks blocks, ScaleAtom* target) {

@@ -160,11 +160,11 @@ class Backend {
   // Raises the `amax` of each copy to the largest magnitude that it is to quantize, NaNs apart.
   virtual void measure(const Microscaling& job) = 0;
 
-  // Leaves the padding of the scales alone, and whatever lies past the last expert.
+  // Zeroes the padding of the scales, and leaves whatever lies past the last expert alone.
   virtual void quantize(const Microscaling& job) = 0;
 
-  // Zeroes the values of a grouped tensor from the last expert's end up to `bytes`.
-  virtual void clear_spare_values(const MicroscaledTensor& tensor, std::int64_t bytes) = 0;
+  // Zeroes that, in the arrays of a grouped tensor that have room for any counts.
+  virtual void clear_spare(const MicroscaledTensor& tensor) = 0;
 
   // To the compute type. The scales are swizzled, unless the tensor is grouped.
   virtual void expand(const Expansion& job) = 0;

@@ -17,8 +17,9 @@ void MicroscaledLinearForward::run(Backend& backend, const Matrix& y) const {
 void MicroscaledLinearForward::run(Backend& backend, const ScaledActivation& activation,
                                    const Matrix& z, const Matrix& h) const {
   x_.make_from(backend, layer_.x);
-  if (h)
+  if (h) {
     backend.linear_activation(x_.rowwise(), w_.prepare(backend), layer_.bias, activation, z, h);
+  }
 }
 
 MicroscaledWeightGradient::MicroscaledWeightGradient(Arena& arena, const Batch& batch,

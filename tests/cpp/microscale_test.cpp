@@ -16,6 +16,11 @@ TEST(Philox, GivesThePublishedBits) {
       testing::ElementsAre(0xd16cfe09U, 0x94fdccebU, 0x5001e420U, 0x24126ea1U));
 }
 
+TEST(Philox, ARunGetsAllTenRoundsOfItsOwnCounter) {
+  EXPECT_THAT(RunRandomness(0x500000007U, 3, 2).of_run(9, 32).words,
+              testing::ElementsAreArray(Philox::of(0, {{7, 32 + 3, 5 + 2, 9}}).words));
+}
+
 TEST(Float4, TheMeanOverAllRandomBytesIsTheValue) {
   constexpr int kDraws = 1 << 16;
   for (int step = 0; step <= 7 * 4096; step += 37) {

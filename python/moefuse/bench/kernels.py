@@ -5,7 +5,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from moefuse.bench import contenders, measure
@@ -47,14 +46,14 @@ def compare(work: Workload, steps: int) -> Result:
     contender = contenders.fused(work)
     measure.checked_error(work, contender, "moefuse")
     measure.milliseconds_per_call(contender.step, steps, work.x.device)  # to reach its clock
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(steps):
             contender.step()
         torch.cuda.synchronize(work.x.device)
 
     times = defaultdict(list)
     for event in profiler.events():
-        if event.device_type == DeviceType.CUDA:
+        if event.device_type.name == "CUDA":
             times[_short(event.name)].append(event.device_time / 1e3)
     longest_first = sorted(times.items(), key=lambda item: -sum(item[1]))
     shares = {name: Share(len(own) / steps, sum(own) / steps) for name, own in longest_first}

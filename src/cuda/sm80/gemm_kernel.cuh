@@ -98,8 +98,8 @@ class TileWorker {
 #pragma unroll
     for (int strip = 0; strip < WarpSums::kStrips; ++strip) {
       for_each_pair(sums.strips[strip], [&](int line, int vector, float low, float high) {
-        Vector* target = &buffer.vectors[Fp32Strips::row_of(line)][2 * vector];
-        reinterpret_cast<float2*>(target)[lane_index() % 4] = {low, high};
+        auto* columns = reinterpret_cast<float2(*)[4]>(buffer.vectors[Fp32Strips::row_of(line)]);
+        columns[vector][lane_index() % 4] = {low, high};
       });
       __syncwarp();
       finish_strip(own_strip(strip), right_box_of_warp(), buffer);

@@ -21,7 +21,8 @@ template <Side kSide, Contiguous kContiguous>
 struct Share {
   using Layout = BoxLayout<kContiguous>;
   static constexpr bool kRowsAreOutputs = Layout::kRowsAreOutputs;
-  static constexpr int kBoxes = kSide == Side::kLeft ? kLeftBoxes : kRightBoxes;
+  static constexpr bool kIsLeft = kSide == Side::kLeft;
+  static constexpr int kBoxes = kIsLeft ? kLeftBoxes : kRightBoxes;
   static constexpr int kThreads = kWarps / kBoxes * kWarpSize;
   static constexpr int kPasses = kBoxVectors / kThreads;
   static constexpr int kPassRows = kThreads / Layout::kRowVectors;
@@ -105,9 +106,13 @@ class ExpandingLoader {
 
  private:
   __device__ __forceinline__ void fetch() {
+    // Registers cannot hold the addresses of both sides' passes. Hiding this row has the compiler
+    // work out the left one's, which are fewer, in each step.
+    int first_row = Own::row();
+    if constexpr (Own::kIsLeft) asm volatile("" : "+r"(first_row));
 #pragma unroll
     for (int pass = 0; pass < Own::kPasses; ++pass) {
-      const int row = Own::row() + pass * Own::kPassRows;
+      const int row = first_row + pass * Own::kPassRows;
       held_[pass] = Own::kRowsAreOutputs ? read_(row, Own::column() + depth_)
                                          : read_(row + depth_, Own::column());
     }

@@ -89,10 +89,10 @@ struct Mainloop {
     Fragments rights[kStepSlices];
     const auto add = [&](int slice) { sums.add_product<T>(lefts[slice], rights[slice]); };
     const auto read = [&](int slice) {
-      lefts[slice].load<Side::kLeft, A::kContiguous>(
-          stages[current].left + left_box_of_warp() * kBoxVectors, slice);
-      rights[slice].load<Side::kRight, B::kContiguous>(
-          stages[current].right + right_box_of_warp() * kBoxVectors, slice);
+      const int left_box = left_box_of_warp() * kBoxVectors;
+      const int right_box = right_box_of_warp() * kBoxVectors;
+      lefts[slice].load<Side::kLeft, A::kContiguous>(stages[current].left + left_box, slice);
+      rights[slice].load<Side::kRight, B::kContiguous>(stages[current].right + right_box, slice);
     };
 
 #pragma unroll 1
@@ -117,8 +117,9 @@ struct Mainloop {
 #pragma unroll 1
       for (int step = 0;; ++step) {
         constexpr int kBlockSteps = kBlockSize / kStepDepth;
-        if (step % kBlockSteps == 0 || step == steps)
+        if (step % kBlockSteps == 0 || step == steps) {
           before_block(part, ceil_div(step, kBlockSteps));
+        }
         if (step == steps) break;
         await_next();
         if (fills_first) fill(stages[free]);

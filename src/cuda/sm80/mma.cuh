@@ -41,8 +41,10 @@ struct WarpSums {
 #pragma unroll
       for (int i = 0; i < kStrips; ++i) {
         const int strip = vector % 2 == 0 ? i : kStrips - 1 - i;
-        mma_sync<T>(&strips[strip][4 * vector], left.words[strip],
-                    &right.words[vector / 2][vector % 2 * 2]);
+        const int first_sum = 4 * vector;
+        const int first_word = vector % 2 * 2;
+        mma_sync<T>(&strips[strip][first_sum], left.words[strip],
+                    &right.words[vector / 2][first_word]);
       }
     }
   }

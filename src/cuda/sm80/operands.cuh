@@ -78,15 +78,14 @@ class WeightParts {
 template <Contiguous kLayout>
 struct ExpertWeights : WeightParts {
   static constexpr Contiguous kContiguous = kLayout;
-  ExpertMatrices parts[Weights::kMostParts];
+  Weights weights;
 
-  explicit ExpertWeights(const Weights& weights)
-      : WeightParts(weights), parts{weights.parts[0], weights.parts[1]} {}
+  explicit ExpertWeights(const Weights& source) : WeightParts(source), weights(source) {}
 
   template <class Own, class T>
   [[nodiscard]] __device__ auto loader(const Tile& tile, int output, int part) const {
     const Place at = place(output, part);
-    const Matrix matrix = parts[at.part].template stored_by<std::uint16_t>(tile.expert);
+    const Matrix matrix = weights.parts[at.part].template stored_by<std::uint16_t>(tile.expert);
     const int row = Own::kRowsAreOutputs ? at.output : 0;
     const int column = at.output - row;
     return CopyingLoader<Own>(
@@ -98,23 +97,22 @@ struct ExpertWeights : WeightParts {
 template <class Format, Contiguous kLayout>
 struct MicroscaledWeights : WeightParts {
   static constexpr Contiguous kContiguous = kLayout;
-  Matrix shape;
-  PointerTables tables[Weights::kMostParts];
+  PackedWeights packed;
 
-  explicit MicroscaledWeights(const PackedWeights& packed)
-      : WeightParts(packed.weights),
-        shape(packed.weights.parts[0].stored),
-        tables{packed.tables[0], packed.tables[1]} {}
+  explicit MicroscaledWeights(const PackedWeights& source)
+      : WeightParts(source.weights), packed(source) {}
+
+  [[nodiscard]] __device__ const Matrix& shape() const { return packed.weights.parts[0].stored; }
 
   template <class Own, class T>
   [[nodiscard]] __device__ auto loader(const Tile& tile, int output, int part) const {
     const Place at = place(output, part);
-    auto* values = static_cast<std::uint8_t*>(tables[at.part].values[tile.expert]);
-    auto* scales = static_cast<std::uint8_t*>(tables[at.part].scales[tile.expert]);
+    auto* values = static_cast<std::uint8_t*>(packed.tables[at.part].values[tile.expert]);
+    auto* scales = static_cast<std::uint8_t*>(packed.tables[at.part].scales[tile.expert]);
     return expanding<Own, T>([this, values, scales, first = at.output](int row, int column) {
       const MicroscaledMatrix matrix{
-          Format::kFormat, /*across=*/false, /*swizzled=*/true, shape.rows,
-          shape.columns,   values,           shape.stride,      scales};
+          Format::kFormat, /*across=*/false, /*swizzled=*/true, shape().rows,
+          shape().columns, values,           shape().stride,    scales};
       (Own::kRowsAreOutputs ? row : column) += first;
       return ScaledCodes<Format>::load_if(row < matrix.lines && column < matrix.depth,
                                           matrix.value_at(row, column),
@@ -125,15 +123,12 @@ struct MicroscaledWeights : WeightParts {
 
 // FP8 weights, whose scales were broadcast.
 struct BroadcastWeights : MicroscaledWeights<Mxfp8, Contiguous::kDepth> {
-  WeightScales scales[Weights::kMostParts];
-
-  explicit BroadcastWeights(const PackedWeights& packed)
-      : MicroscaledWeights(packed), scales{packed.weights.scales[0], packed.weights.scales[1]} {}
+  using MicroscaledWeights::MicroscaledWeights;
 
   [[nodiscard]] __device__ float scale(const Tile& tile, int output, int part, int block) const {
     const Place at = place(output, part);
-    if (at.output >= shape.rows) return 1.0F;
-    const WeightScales& own = scales[at.part];
+    if (at.output >= shape().rows) return 1.0F;
+    const WeightScales& own = packed.weights.scales[at.part];
     return own.row(tile.expert, at.output / kBlockSize)[block * own.column_stride];
   }
 };

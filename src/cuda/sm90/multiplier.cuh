@@ -133,7 +133,8 @@ class Multiplier {
     const StripBias<T> bias(gemm_.bias, tile, warp_ * kStripLines);
 #pragma unroll
     for (int box = 0; box < kTileBoxes; ++box) {
-      bias.add_to(&sums.values[box * Accumulators::kPerBox], gemm_.boxes, tile.first_box + box);
+      const int first_sum = box * Accumulators::kPerBox;
+      bias.add_to(&sums.values[first_sum], gemm_.boxes, tile.first_box + box);
     }
   }
 
