@@ -53,6 +53,16 @@ def assert_equals_reference(problem, results=None):
         )
 
 
+def assert_follows_recipe(problem, recipe, results):
+    """For MLPs on normal data. A last bit of z may tip a row's largest value of h into the next
+    code, 9% away in E4M3, so rows cannot be judged one by one. Whole results must be much closer to
+    the recipe than it is to the exact layer."""
+    by_recipe, exact = problem.under(recipe).expected(), problem.expected()
+    for name in ("y", "x", "w1", "w2", "probs", "b1"):
+        error = (results[name].cpu() - by_recipe[name]).norm()
+        assert error < (by_recipe[name] - exact[name]).norm() / 3, name
+
+
 def assert_bits_of_unfused(problem, results):
     """But for dprobs, whose terms the two add up in different orders."""
     unfused = problem.by("ops unfused").run()

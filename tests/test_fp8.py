@@ -4,7 +4,12 @@ import pytest
 import torch
 
 import moefuse
-from judge import assert_bits_of_unfused, assert_equals_reference, assert_matches_reference
+from judge import (
+    assert_bits_of_unfused,
+    assert_equals_reference,
+    assert_follows_recipe,
+    assert_matches_reference,
+)
 from moefuse import FP8Block
 from problems import ExactInFp8, linear_problem, mlp_problem, polynomial_glu
 
@@ -79,15 +84,9 @@ def test_mlp_by_every_route(device, route, transposed, width):
     ids=repr,
 )
 def test_mlp_on_normal_data(device, dtype, recipe, activation):
-    """A last bit of z may tip a row's largest value of h into the next E4M3 code, 9% away, so rows
-    cannot be judged one by one. Whole results must be much closer to the recipe than it is to the
-    exact layer."""
     problem = mlp_problem(device, dtype, [300, 0, 200], 416, 384, activation=activation, spare=3)
     results = problem.under(recipe).run()
-    by_recipe, exact = problem.under(recipe).expected(), problem.expected()
-    for name in ("y", "x", "w1", "w2", "probs", "b1"):
-        error = (results[name].cpu() - by_recipe[name]).norm()
-        assert error < (by_recipe[name] - exact[name]).norm() / 3, name
+    assert_follows_recipe(problem, recipe, results)
     if not isinstance(activation, moefuse.GeGLU):  # which has no op
         assert_bits_of_unfused(problem.under(recipe), results)
 

@@ -7,6 +7,7 @@ import moefuse
 from judge import (
     assert_bits_of_unfused,
     assert_equals_reference,
+    assert_follows_recipe,
     assert_matches_reference,
     assert_same_bits,
 )
@@ -85,14 +86,9 @@ def test_an_mlp_in_mxfp8_row_by_row(device, dtype, width, interleave):
     ids=repr,
 )
 def test_an_mlp_on_normal_data(device, dtype, recipe, activation):
-    """A last bit of z may tip a value of h into the next code, so rows cannot be judged one by one.
-    Whole results must be much closer to the recipe than it is to the exact layer."""
     problem = mlp_problem(device, dtype, [300, 0, 205], 416, 384, activation=activation, spare=3)
     results = problem.under(recipe).run()
-    by_recipe, exact = problem.under(recipe).expected(), problem.expected()
-    for name in ("y", "x", "w1", "w2", "probs", "b1"):
-        error = (results[name].cpu() - by_recipe[name]).norm()
-        assert error < (by_recipe[name] - exact[name]).norm() / 3, name
+    assert_follows_recipe(problem, recipe, results)
     if not isinstance(activation, moefuse.GeGLU):  # which has no op
         assert_bits_of_unfused(problem.under(recipe), results)
 
