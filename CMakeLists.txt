@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(moefuse VERSION 0.4.0 LANGUAGES CXX)
+project(moefuse VERSION 0.5.0 LANGUAGES CXX)
 
 set(MOEFUSE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for wherever nvcc is found")
 set(MOEFUSE_GPUS 80 89 90 100 120 CACHE STRING "The compute capabilities that get machine code")
@@ -19,10 +19,12 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_library(moefuse SHARED
   src/api/arguments.cpp
+  src/api/checks.cpp
   src/api/layer_entries.cpp
   src/api/library.cpp
   src/api/quantization_arguments.cpp
   src/api/quantization_entries.cpp
+  src/api/quantized_reader.cpp
   src/api/tensor_reader.cpp
   src/cpu/backend.cpp
   src/cpu/convert.cpp
@@ -30,6 +32,7 @@ add_library(moefuse SHARED
   src/cpu/gemms.cpp
   src/cpu/microscale.cpp
   src/cpu/quantize.cpp
+  src/cpu/routing.cpp
   src/cpu/rowwise.cpp
   src/cpu/sgemm.cpp
   src/cpu/swizzle.cpp
@@ -40,7 +43,8 @@ add_library(moefuse SHARED
   src/layers/grouped_mlp.cpp
   src/layers/microscaled_linear.cpp
   src/layers/microscaled_mlp.cpp
-  src/layers/microscaled_operands.cpp)
+  src/layers/microscaled_operands.cpp
+  src/layers/routed_mlp.cpp)
 add_library(moefuse::moefuse ALIAS moefuse)
 target_include_directories(moefuse
   PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>

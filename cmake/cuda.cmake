@@ -24,9 +24,12 @@ set(shared_kernels
   src/cuda/microscale.cu
   src/cuda/plan.cu
   src/cuda/quantize.cu
+  src/cuda/routing.cu
   src/cuda/rowwise.cu
   src/cuda/swizzle.cu)
 set(portable_gemms
+  src/cuda/sm80/narrow_gemm_bf16.cu
+  src/cuda/sm80/narrow_gemm_fp16.cu
   src/cuda/sm80/row_gemm_bf16.cu
   src/cuda/sm80/row_gemm_fp16.cu
   src/cuda/sm80/weight_gemm.cu)

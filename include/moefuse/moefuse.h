@@ -302,6 +302,44 @@ MOEFUSE_API moefuse_status moefuse_mlp_backward(const moefuse_mlp* layer, const 
                                                 const moefuse_mlp_gradients* gradients,
                                                 const moefuse_context* context);
 
+/* ---- Routed MLP: T tokens in any order, each with K slots that name an expert ----
+ *
+ *   y[t] = the sum over k of probs[t, k] * (w2[e] f(w1[e] x[t] + b1[e]) + b2[e])
+ *
+ * where e = expert_ids[t, k]. An id of E or -1 skips its slot. */
+
+typedef struct moefuse_moe {
+  /* Its x is [T, H] and its probs [T, K], of any strides. It has no counts, bias_scale or
+   * x_blocks. */
+  moefuse_mlp experts;
+  /* [T, K], int32 or int64, of any strides, on the device of x. Ids on a GPU are read only there,
+   * and bad ones end in a device assertion. */
+  moefuse_tensor expert_ids;
+} moefuse_moe;
+
+/* Which configuration of the kernels the layer's forward pass runs, and why.
+ * The text lives as long as the library. */
+MOEFUSE_API moefuse_status moefuse_moe_configuration(const moefuse_moe* layer, const char** text);
+
+MOEFUSE_API moefuse_status moefuse_moe_forward_workspace(const moefuse_moe* layer, size_t* bytes);
+
+/* y is [T, H]. z is [T K, 2F], to be kept for the backward pass; null or absent if none follows.
+ * Its content is private, and as many of its rows as slots are skipped stay unwritten. */
+MOEFUSE_API moefuse_status moefuse_moe_forward(const moefuse_moe* layer, const moefuse_tensor* y,
+                                               const moefuse_tensor* z,
+                                               const moefuse_context* context);
+
+/* Of the gradients, bias_scale, z, h and dy_blocks are absent. */
+MOEFUSE_API moefuse_status moefuse_moe_backward_workspace(const moefuse_moe* layer,
+                                                          const moefuse_mlp_gradients* gradients,
+                                                          size_t* bytes);
+
+/* dy is [T, H]. z is the forward pass's; the gradient of b2 does not need it. */
+MOEFUSE_API moefuse_status moefuse_moe_backward(const moefuse_moe* layer, const moefuse_tensor* dy,
+                                                const moefuse_tensor* z,
+                                                const moefuse_mlp_gradients* gradients,
+                                                const moefuse_context* context);
+
 /* ---- Quantized tensors. docs/fp8.md and docs/microscaling.md give their layouts. ----
  *
  * Their arrays are contiguous vectors as long as the layout says, 16-byte aligned if of bytes. */

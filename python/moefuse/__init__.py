@@ -8,7 +8,8 @@ from moefuse import _library
 from moefuse.activations import ClampedGeGLU, GeGLU, ReLU2, SwiGLU
 from moefuse.blackwell import pack_weights, to_mxfp8
 from moefuse.devices import DeviceReport, describe_device, force_portable_kernels
-from moefuse.functional import GateUp, grouped_linear, grouped_mlp
+from moefuse.functional import GateUp, describe_moe, grouped_linear, grouped_mlp, moe
+from moefuse.mixture import MoE, MoEOutput
 from moefuse.quantized import QuantizedTensor, WeightCopies, quantize
 from moefuse.recipes import MXFP8, NVFP4, FP8Block, autocast
 
@@ -22,15 +23,19 @@ __all__ = [
     "FP8Block",
     "GateUp",
     "GeGLU",
+    "MoE",
+    "MoEOutput",
     "QuantizedTensor",
     "ReLU2",
     "SwiGLU",
     "WeightCopies",
     "autocast",
     "describe_device",
+    "describe_moe",
     "force_portable_kernels",
     "grouped_linear",
     "grouped_mlp",
+    "moe",
     "ops",
     "pack_weights",
     "quantize",

@@ -1,10 +1,11 @@
 """The layers under autograd, on 2D rows.
 
-`linear`, `activation` and `mlp` take the arguments of the forward operators, and are also their
-autograd kernels. Eager callers come here directly.
+`linear`, `activation`, `mlp` and `moe` take the arguments of the forward operators, and are also
+their autograd kernels. Eager callers come here directly.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -293,6 +294,41 @@ class GroupedMlp(torch.autograd.Function):
         return None, dx, None, *other_gradients, *dw1s, *weight_up.gradients(dup), *dw2s
 
 
+class RoutedMlp(torch.autograd.Function):
+    """Its tensors are x, expert_ids, probs, b1, b2, and then the leaves of the weights. `call` is
+    keep_z, how many leaves belong to w1, w1_up and w2, and the recipe and activation's settings."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
+        keep_z, leaves, settings = ctx.call = call
+        (x, *others), *weights = _split(tensors, (5, *leaves))
+        ctx.ranks = [weight[-1].ndim if weight else 0 for weight in weights]
+        read, kept = zip(*(_open(BY_AUTOGRAD, weight, x.dtype) for weight in weights), strict=True)
+        run = _kernel_or_operator(_operators.moe, _passes.moe, tensors)
+        y, z = run(keep_z, x, *others, *read, *settings)
+
+        trains_w1 = any(ctx.needs_input_grad[6 : 6 + leaves[0] + leaves[1]])
+        _keep(ctx, [z], z, x if trains_w1 else None, *others, *chain(*kept))
+        ctx.kept_sizes = [len(weight) for weight in kept]
+        return y, z
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:
+        if dy is None:
+            return (None,) * len(ctx.needs_input_grad)
+        _keep_z, leaves, settings = ctx.call
+        (z, x, *others), *kept = _split(ctx.saved_tensors, (6, *ctx.kept_sizes))
+        (_call, needs_dx, _ids, *needs_others), *by_leaf = _split(ctx.needs_input_grad, (6, *leaves))
+        weights = [_Weight(BY_AUTOGRAD, *own) for own in zip(kept, by_leaf, ctx.ranks, strict=True)]
+
+        wanted = [needs_dx, *needs_others, *(weight.needs_gradient for weight in weights)]
+        read = [weight.to_read(dy.dtype) for weight in weights]
+        x = dy if x is None else x  # of which only the shape then matters
+        results = _operators.moe_backward(dy, z, wanted, x, *others, *read, *settings)
+        dx, dprobs, db1, db2, *dws = _spread(results, wanted)
+        return None, dx, None, dprobs, db1, db2, *chain(*map(_Weight.gradients, weights, dws))
+
+
 # Unless there are options, torch.compile records just the operator, and later finds its derivative.
 
 
@@ -317,6 +353,14 @@ def mlp(keep_x: bool, keep_z: bool, *inputs: Any, options: Options | None = None
     return list(_apply(GroupedMlp, call, *inputs[:6], *w1, *w1_up, *w2))
 
 
+def moe(keep_z: bool, *inputs: Any) -> list[Tensor]:
+    if is_dynamo_compiling():
+        return _operators.moe(keep_z, *inputs)  # type: ignore[no-any-return]
+    w1, w1_up, w2 = inputs[5:8]
+    call = keep_z, (len(w1), len(w1_up), len(w2)), inputs[8:]
+    return list(_apply(RoutedMlp, call, *inputs[:5], *w1, *w1_up, *w2))
+
+
 def any_trained(*tensors: Tensor | None) -> bool:
     for tensor in tensors:
         if tensor is not None and tensor.requires_grad:
@@ -327,3 +371,4 @@ def any_trained(*tensors: Tensor | None) -> bool:
 _operators.registry.impl(_operators.grouped_linear, linear, "Autograd")
 _operators.registry.impl(_operators.scaled_activation, activation, "Autograd")
 _operators.registry.impl(_operators.grouped_mlp, mlp, "Autograd")
+_operators.registry.impl(_operators.moe, moe, "Autograd")

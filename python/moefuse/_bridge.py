@@ -29,6 +29,7 @@ _DTYPES = {
     torch.float8_e4m3fn: 7,
     torch.uint8: 8,
 }
+_OF_ANY_STRIDES = ("expert_ids", "probs")
 
 
 def device_number(device: torch.device) -> int:
@@ -96,7 +97,7 @@ def _copy_awkward(operands: Mapping[str, Any], query: Entry) -> dict[str, Any]:
     awkward = {
         name: stand_in(tensor.shape, tensor)
         for name, tensor in tensors.items()
-        if not _layouts.is_readable(tensor)
+        if name not in _OF_ANY_STRIDES and not _layouts.is_readable(tensor)
     }
     gate_and_up = [*weights["w1"], *weights["w1_up"]] if "w1_up" in weights else []
     transposed = {}  # which the copy of quantized data must stay, as blocks may run along its rows
@@ -117,7 +118,8 @@ def _copy_awkward(operands: Mapping[str, Any], query: Entry) -> dict[str, Any]:
 
 def _require_known_dtype(name: str, dtype: torch.dtype) -> None:
     if dtype not in _DTYPES:
-        expected = "int32 or int64" if name == "counts" else "a floating type of 16 bits or more"
+        is_index = name in ("counts", "expert_ids")
+        expected = "int32 or int64" if is_index else "a floating type of 16 bits or more"
         raise TypeError(f"{name}: expected {expected}, got {dtype}")
 
 

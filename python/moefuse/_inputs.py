@@ -66,13 +66,18 @@ def unflatten(y: Tensor, x: Tensor) -> Tensor:
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
+def _scalars(name: str, values: Tensor, x: Tensor) -> Tensor:
+    check_tensor(name, values, x)
+    if not torch.compiler.is_dynamo_compiling() and values.is_neg():
+        return values.resolve_neg()  # its memory holds the opposite values
+    return values
+
+
 def per_row(name: str, values: Tensor | None, x: Tensor) -> Tensor | None:
     """Takes the leading shape of x or its flat form, either of them also as a column."""
     if values is None:
         return None
-    check_tensor(name, values, x)
-    if not torch.compiler.is_dynamo_compiling() and values.is_neg():
-        values = values.resolve_neg()  # its memory holds the opposite values
+    values = _scalars(name, values, x)
     if values.ndim == 1 and x.ndim == 2 and values.shape[0] == x.shape[0]:
         return values
     leading = tuple(x.shape)[:-1]
@@ -83,6 +88,18 @@ def per_row(name: str, values: Tensor | None, x: Tensor) -> Tensor | None:
             f"got {list(values.shape)}"
         )
     return values if values.ndim == 1 else values.reshape(rows)
+
+
+def per_slot(name: str, values: Tensor, x: Tensor) -> Tensor:
+    """[T, K], from that or from the leading shape of x and K."""
+    values = _scalars(name, values, x)
+    leading = tuple(x.shape)[:-1]
+    if values.ndim == 0 or tuple(values.shape)[:-1] not in (leading, (math.prod(leading),)):
+        raise ValueError(
+            f"{name}: expected shape [{''.join(f'{size}, ' for size in leading)}K], "
+            f"K values per token of x, got {list(values.shape)}"
+        )
+    return flatten(values)
 
 
 def counts_tensor(name: str, counts: Counts, x: Tensor) -> Tensor:

@@ -68,6 +68,7 @@ MLP = (
     *("recipe", "w1_scales", "w1_up_scales", "w2_scales", "x_blocks"),
     *("w1_amax", "w2_amax", "random_key"),
 )
+MOE = (*MLP, "expert_ids")
 MLP_GRADIENTS = ("x", "w1", "w2", "probs", "b1", "b2", "bias_scale", "w1_up", "z", "h", "dy_blocks")
 QUANTIZATION = ("x", "counts", "data", "scales", "settings", "amax", "random_key")
 
@@ -90,6 +91,7 @@ _SIZES = {
     "scaled_activation_gradients": _size_of(SCALED_ACTIVATION_GRADIENTS),
     "mlp": _size_of(MLP),
     "mlp_gradients": _size_of(MLP_GRADIENTS),
+    "moe": _size_of(MOE),
     "quantization": _size_of(QUANTIZATION),
     "scale_conversion": 3 * TENSOR.size + CONVERSION_SETTINGS.size,
     "weight_packing": 4 * TENSOR.size + PACKING_SETTINGS.size,

@@ -15,10 +15,12 @@ registry = torch.library.Library("moefuse", "DEF")
 _SETTINGS = "int kind, int interleave, float limit, float alpha, float offset"
 _LINEAR = "Tensor x, Tensor counts, Tensor? bias, Tensor? bias_scale, Tensor[] w, int recipe"
 _ACTIVATION = f"Tensor x, Tensor? probs, SymInt width, {_SETTINGS}"
+_EXPERTS = f"Tensor[] w1, Tensor[] w1_up, Tensor[] w2, int recipe, {_SETTINGS}"
 _MLP = (
     "Tensor x, Tensor counts, Tensor? probs, Tensor? b1, Tensor? b2, Tensor? bias_scale, "
-    f"Tensor[] w1, Tensor[] w1_up, Tensor[] w2, int recipe, {_SETTINGS}"
+    + _EXPERTS
 )
+_MOE = f"Tensor x, Tensor expert_ids, Tensor? probs, Tensor? b1, Tensor? b2, {_EXPERTS}"
 
 
 def define(
@@ -92,6 +94,12 @@ grouped_mlp_backward = _define_backward(
     f"grouped_mlp_backward(Tensor dy, Tensor z, bool[] wanted, {_MLP}) -> Tensor[]",
     _passes.mlp_backward,
     _passes.allocate_mlp_backward,
+)
+moe = define(f"moe(bool keep_z, {_MOE}) -> Tensor[]", _passes.moe, _passes.allocate_moe)
+moe_backward = _define_backward(
+    f"moe_backward(Tensor dy, Tensor z, bool[] wanted, {_MOE}) -> Tensor[]",
+    _passes.moe_backward,
+    _passes.allocate_moe_backward,
 )
 quantize = define(
     "quantize(Tensor[] x, Tensor? counts, Tensor? random_key, int format, bool columnwise,"

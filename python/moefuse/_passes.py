@@ -4,8 +4,8 @@ Rows are 2D here. The `allocate_` functions make a pass's results, and so serve 
 `wanted` says for each name of a `_GRADIENTS` tuple whether to compute it; a backward pass returns
 just those. `y` and `dx` are the caller's own buffers for those results.
 
-Under a recipe, a forward pass's last result is x as blocks, without rows unless `keep_x`. The
-backward pass takes those for x.
+Under a recipe, a grouped forward pass's last result is x as blocks, without rows unless `keep_x`.
+The backward pass takes those for x.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from moefuse import _bridge, _formats, _layouts, _library, _quantizers
-from moefuse._bridge import Layer, run
+from moefuse._bridge import Entry, Layer, Operand, run
 from moefuse._formats import blocks_in
 from moefuse._layouts import Weights, arrays_of, readable, sides
 from moefuse._library import PACKED_RECIPES, RECIPES, library, pack
@@ -24,6 +24,7 @@ from moefuse._library import PACKED_RECIPES, RECIPES, library, pack
 LINEAR_GRADIENTS = ("x", "bias", "bias_scale", "w", "dy_blocks")
 ACTIVATION_GRADIENTS = ("x", "probs")
 MLP_GRADIENTS = ("x", "probs", "b1", "b2", "bias_scale", "w1", "w1_up", "w2", "z", "h", "dy_blocks")
+MOE_GRADIENTS = ("x", "probs", "b1", "b2", "w1", "w1_up", "w2")
 
 
 class _Rows(NamedTuple):
@@ -91,6 +92,12 @@ def _allocate_x_blocks(keep_x: bool, recipe: int, x: Tensor, counts: Tensor) -> 
 
 def _imagined_x(dy: Tensor, w: Weights) -> bytes:
     return _bridge.imagined((dy.shape[0], sides(w)[1]), dy.dtype, dy.get_device())
+
+
+def _text(entry: Entry, layer: Layer) -> str:
+    text = c_char_p()
+    _library.check(entry(layer.struct, byref(text)))
+    return (text.value or b"").decode()
 
 
 # ---- Grouped linear ----
@@ -205,30 +212,38 @@ def activation_backward(dy: Tensor, wanted: Sequence[bool], *inputs: Any) -> lis
 # ---- Grouped MLP ----
 
 
-def mlp_layer(*inputs: Any, x_blocks: Tensor | None = None, key: Tensor | None = None) -> Layer:
+def _mlp_operands(
+    inputs: Sequence[Any], x_blocks: Tensor | None, key: Tensor | None
+) -> tuple[Operand, ...]:
     x, counts, probs, b1, b2, bias_scale, w1, w1_up, w2, recipe, *settings = inputs
     (w1, s1, amax1), (w1_up, s_up, _), (w2, s2, amax2) = map(arrays_of, (w1, w1_up, w2))
     if s1 is not None and s_up is not None and s1.stride() != s_up.stride():
         s1, s_up = s1.contiguous(), s_up.contiguous()
     activation = _library.ACTIVATION.pack(*settings)
-    operands = (
+    return (
         *(x, w1, w2, counts, probs, b1, b2, bias_scale, activation, w1_up or None),
         *(PACKED_RECIPES[recipe], s1, s_up, s2, x_blocks, amax1, amax2, key),
     )
+
+
+def mlp_layer(*inputs: Any, x_blocks: Tensor | None = None, key: Tensor | None = None) -> Layer:
+    operands = _mlp_operands(inputs, x_blocks, key)
     return Layer(_library.MLP, operands, library.moefuse_mlp_forward_workspace)
 
 
 def mlp_unfused_steps(layer: Layer) -> str:
-    text = c_char_p()
-    _library.check(library.moefuse_mlp_unfused_steps(layer.struct, byref(text)))
-    return (text.value or b"").decode()
+    return _text(library.moefuse_mlp_unfused_steps, layer)
+
+
+def _z_width(w1: Weights, w1_up: Weights) -> int:
+    return sides(w1)[0] * (2 if w1_up else 1)
 
 
 def _allocate_y_and_z(keep_z: bool, *inputs: Any, y: Tensor | None = None) -> list[Tensor]:
     """Without `keep_z`, z has no rows."""
     x, w1, w1_up = inputs[0], inputs[6], inputs[7]
     rows, hidden = x.shape
-    z = x.new_empty(rows if keep_z else 0, sides(w1)[0] * (2 if w1_up else 1))
+    z = x.new_empty(rows if keep_z else 0, _z_width(w1, w1_up))
     return [x.new_empty(rows, hidden) if y is None else y, z]
 
 
@@ -274,4 +289,49 @@ def mlp_backward(
     size = _bridge.workspace_bytes(library.moefuse_mlp_backward_workspace, layer.struct, results)
     kept = pack(z if z.shape[0] == dy.shape[0] else None)
     run(library.moefuse_mlp_backward, dy, size, layer.struct, pack(dy), kept, results)
+    return list(gradients.values())
+
+
+# ---- Routed MLP ----
+
+
+def moe_layer(*inputs: Any, key: Tensor | None = None) -> Layer:
+    x, expert_ids, probs, b1, b2, *others = inputs
+    experts = _mlp_operands((x, None, probs, b1, b2, None, *others), None, key)
+    return Layer(_library.MOE, (*experts, expert_ids), library.moefuse_moe_forward_workspace)
+
+
+def moe_configuration(*inputs: Any) -> str:
+    return _text(library.moefuse_moe_configuration, moe_layer(*inputs))
+
+
+def allocate_moe(keep_z: bool, *inputs: Any) -> list[Tensor]:
+    """Without `keep_z`, z has no rows."""
+    x, expert_ids, _probs, _b1, _b2, w1, w1_up = inputs[:7]
+    z = x.new_empty(expert_ids.numel() if keep_z else 0, _z_width(w1, w1_up))
+    return [x.new_empty(x.shape), z]
+
+
+def moe(keep_z: bool, *inputs: Any) -> list[Tensor]:
+    layer = moe_layer(*inputs)
+    y, z = allocate_moe(keep_z, *inputs)
+    kept = pack(z if keep_z else None)
+    run(library.moefuse_moe_forward, y, layer.workspace_bytes, layer.struct, pack(y), kept)
+    return [y, z]
+
+
+def allocate_moe_backward(
+    dy: Tensor, _z: Tensor, wanted: Sequence[bool], *inputs: Any
+) -> dict[str, Tensor]:
+    return _allocate_gradients(MOE_GRADIENTS, (dy, *inputs[2:8]), wanted, dy)
+
+
+def moe_backward(dy: Tensor, z: Tensor, wanted: Sequence[bool], *inputs: Any) -> list[Tensor]:
+    dy, z = readable(dy), readable(z)
+    gradients = allocate_moe_backward(dy, z, wanted, *inputs)
+    results = _pack_gradients(_library.MLP_GRADIENTS, gradients)
+    layer = moe_layer(*inputs, key=_random_key(dy, inputs[8]))
+    size = _bridge.workspace_bytes(library.moefuse_moe_backward_workspace, layer.struct, results)
+    kept = pack(z if z.shape[0] == inputs[1].numel() else None)
+    run(library.moefuse_moe_backward, dy, size, layer.struct, pack(dy), kept, results)
     return list(gradients.values())

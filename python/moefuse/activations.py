@@ -73,6 +73,13 @@ class ReLU2(Activation):
         return 3, 0, 0.0, 0.0, 0.0
 
 
+def check_activation(activation: object) -> None:
+    if not isinstance(activation, Activation):
+        raise TypeError(
+            f"activation: expected SwiGLU(), ClampedGeGLU(), GeGLU() or ReLU2(), got {activation!r}"
+        )
+
+
 def _run_length(interleave: int | None) -> int:
     if interleave is None:
         return 0

@@ -1,18 +1,19 @@
-"""The layers, for rows already sorted by expert.
+"""The layers. This module checks what the library cannot see; the library checks everything else.
 
-Expert e owns the next counts[e] rows. Rows past sum(counts) are never read, and are zero in every
-result. This module checks what the library cannot see; the library checks everything else.
+The grouped ones take rows already sorted by expert: expert e owns the next counts[e]. Rows past
+sum(counts) are never read, and are zero in every result. `moe` takes tokens, and sorts them itself.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from moefuse import _autograd, _inputs, _weights, recipes
+from moefuse import _autograd, _inputs, _layouts, _passes, _weights, recipes
 from moefuse._inputs import Counts
+from moefuse._layouts import Weights
 from moefuse._weights import ExpertWeights
-from moefuse.activations import Activation, SwiGLU
+from moefuse.activations import Activation, SwiGLU, check_activation
 from moefuse.recipes import Recipe
 
 
@@ -93,19 +94,8 @@ def grouped_mlp(
         [..., H].
     """
     _inputs.check_x("x", x)
-    if not isinstance(activation, Activation):
-        raise TypeError(
-            f"activation: expected SwiGLU(), ClampedGeGLU(), GeGLU() or ReLU2(), got {activation!r}"
-        )
     dtype = _inputs.autocast_dtype(_inputs.device_kind(x))
-    if isinstance(w1, GateUp):
-        first = _weights.leaves("w1.gate", "[E, F, H]", w1.gate, x, dtype)
-        up = _weights.leaves("w1.up", "[E, F, H]", w1.up, x, dtype)
-        _weights.require_gate_and_up(first, up)
-    else:
-        layout = "[E, 2F, H]" if activation.inputs == 2 else "[E, F, H]"
-        first, up = _weights.leaves("w1", layout, w1, x, dtype), []
-    second = _weights.leaves("w2", "[E, H, F]", w2, x, dtype)
+    first, up, second = _mlp_weights(x, w1, w2, activation, dtype)
     probs, b1 = _inputs.per_row("probs", probs, x), _bias("b1", b1, x, dtype)
     keep_x = _autograd.any_trained(*first, *up)
     y, *_ = _autograd.mlp(
@@ -124,6 +114,98 @@ def grouped_mlp(
         *activation._settings(),
     )
     return _inputs.unflatten(y, x)
+
+
+def moe(
+    x: Tensor,
+    w1: ExpertWeights | GateUp,
+    w2: ExpertWeights,
+    expert_ids: Tensor,
+    probs: Tensor | None,
+    *,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    activation: Activation = SwiGLU(),  # noqa: B008  # frozen
+    recipe: Recipe | None = None,
+) -> Tensor:
+    """y[t] = the sum over k of probs[t, k] * (w2[e] @ f(w1[e] @ x[t] + b1[e]) + b2[e]),
+    where e = expert_ids[t, k].
+
+    Args:
+        x: [..., H], tokens in any order.
+        expert_ids: [..., K], int32 or int64. An id of E or -1 skips its slot.
+        probs: [..., K], of any floating type. None means 1.
+        w1, w2, b1, b2, activation, recipe: as for `grouped_mlp`.
+
+    Returns:
+        [..., H].
+    """
+    inputs = _moe_inputs(x, w1, w2, expert_ids, probs, b1, b2, activation, recipe)
+    _x, _ids, probs, b1, _b2, first, up, second, *_ = inputs
+    y, _z = _autograd.moe(_autograd.any_trained(x, probs, b1, *first, *up, *second), *inputs)
+    return _inputs.unflatten(y, x)
+
+
+def describe_moe(
+    x: Tensor,
+    w1: ExpertWeights | GateUp,
+    w2: ExpertWeights,
+    expert_ids: Tensor,
+    probs: Tensor | None,
+    *,
+    b1: Tensor | None = None,
+    b2: Tensor | None = None,
+    activation: Activation = SwiGLU(),  # noqa: B008  # frozen
+    recipe: Recipe | None = None,
+) -> str:
+    """Which kernels `moe` runs on the same arguments, and why."""
+    inputs = list(_moe_inputs(x, w1, w2, expert_ids, probs, b1, b2, activation, recipe))
+    inputs[5:8] = [(_layouts.quantized_copies(leaves) or [leaves])[0] for leaves in inputs[5:8]]
+    return _passes.moe_configuration(*inputs)
+
+
+def _moe_inputs(
+    x: Tensor,
+    w1: ExpertWeights | GateUp,
+    w2: ExpertWeights,
+    expert_ids: Tensor,
+    probs: Tensor | None,
+    b1: Tensor | None,
+    b2: Tensor | None,
+    activation: Activation,
+    recipe: Recipe | None,
+) -> tuple[Any, ...]:
+    _inputs.check_x("x", x)
+    dtype = _inputs.autocast_dtype(_inputs.device_kind(x))
+    return (
+        _inputs.cast(_inputs.flatten(x), dtype),
+        _inputs.per_slot("expert_ids", expert_ids, x),
+        None if probs is None else _inputs.per_slot("probs", probs, x),
+        _bias("b1", b1, x, dtype),
+        _bias("b2", b2, x, dtype),
+        *_mlp_weights(x, w1, w2, activation, dtype),
+        recipes.number(recipes.resolve(recipe)),
+        *activation._settings(),
+    )
+
+
+def _mlp_weights(
+    x: Tensor,
+    w1: ExpertWeights | GateUp,
+    w2: ExpertWeights,
+    activation: Activation,
+    dtype: torch.dtype | None,
+) -> tuple[Weights, Weights, Weights]:
+    """The leaves of w1 or its gate, of its up projection if that is apart, and of w2."""
+    check_activation(activation)
+    if isinstance(w1, GateUp):
+        first = _weights.leaves("w1.gate", "[E, F, H]", w1.gate, x, dtype)
+        up = _weights.leaves("w1.up", "[E, F, H]", w1.up, x, dtype)
+        _weights.require_gate_and_up(first, up)
+    else:
+        layout = "[E, 2F, H]" if activation.inputs == 2 else "[E, F, H]"
+        first, up = _weights.leaves("w1", layout, w1, x, dtype), []
+    return first, up, _weights.leaves("w2", "[E, H, F]", w2, x, dtype)
 
 
 def _bias(name: str, bias: Tensor | None, x: Tensor, dtype: torch.dtype | None) -> Tensor | None:

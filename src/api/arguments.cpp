@@ -3,19 +3,20 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <initializer_list>
 
 #include "core/error.hpp"
 
 namespace moefuse::api {
 namespace {
 
-Bias read_bias(const TensorReader& reader, const Argument& values, const moefuse_tensor& scale,
-               Extent experts, Extent columns) {
-  const Argument scale_argument{"bias_scale", scale};
-  if (scale_argument.present() && !values.present()) {
-    fail(Fault::kValue, "bias_scale: expected ", values.name, " for it to scale, got none");
+RowScalars read_bias_scale(const TensorReader& reader, const moefuse_tensor& scale,
+                           const Argument& bias) {
+  const Argument argument{"bias_scale", scale};
+  if (argument.present() && !bias.present()) {
+    fail(Fault::kValue, "bias_scale: expected ", bias.name, " for it to scale, got none");
   }
-  return {reader.matrix(values, experts, columns), reader.row_scalars(scale_argument)};
+  return reader.row_scalars(argument);
 }
 
 ClampedGeGlu read_clamp(const moefuse_activation& source) {
@@ -97,12 +98,20 @@ Argument gradient_of(const Argument& input, const char* name, const moefuse_tens
   return gradient;
 }
 
+void refuse_if_routed(std::initializer_list<Argument> arguments) {
+  for (const Argument& argument : arguments) {
+    if (!argument.present()) continue;
+    fail(Fault::kValue, argument.name, ": expected none in a routed layer, got a tensor");
+  }
+}
+
 }  // namespace
 
 LinearArguments::LinearArguments(const moefuse_linear& source)
     : source_(source), reader_(source.x, source.recipe) {
   const Argument x{"x", source.x};
   const Argument w{"w", source.w};
+  const Argument bias{"bias", source.bias};
   require_rank(w, 3, "[E, out, in]");
   experts_.size = read_expert_count(w);
   in_.size = reader_.width(x, 1, "its width");
@@ -110,7 +119,7 @@ LinearArguments::LinearArguments(const moefuse_linear& source)
   layer_ = {reader_.matrix(x, reader_.rows(), in_),
             reader_.weights({w, {"w_scales", source.w_scales}, {"w_amax", source.w_amax}}, experts_,
                             out_, in_),
-            read_bias(reader_, {"bias", source.bias}, source.bias_scale, experts_, out_)};
+            {reader_.matrix(bias, experts_, out_), read_bias_scale(reader_, source.bias_scale, bias)}};
   batch_ = reader_.batch(source.counts, experts_);
   batch_.recipe.random_key = reader_.random_key(source.random_key);
   layer_.x_columnwise = reader_.blocks({"x_blocks", source.x_blocks}, experts_, in_.size);
@@ -217,7 +226,7 @@ ActivationGradients ActivationArguments::gradients(
           reader_.row_scalars(probs)};
 }
 
-MlpArguments::MlpArguments(const moefuse_mlp& source)
+ExpertArguments::ExpertArguments(const moefuse_mlp& source)
     : source_(source), reader_(source.x, source.recipe) {
   const Argument x{"x", source.x};
   const Argument w1{"w1", source.w1};
@@ -236,7 +245,7 @@ MlpArguments::MlpArguments(const moefuse_mlp& source)
   // F comes from w2, so a fault in w2 is reported before w1 is measured against it.
   layer_.w2 = reader_.weights({w2, {"w2_scales", source.w2_scales}, {"w2_amax", source.w2_amax}},
                               experts_, hidden_, expert_size_);
-  layer_.b2 = read_bias(reader_, {"b2", source.b2}, source.bias_scale, experts_, hidden_);
+  layer_.b2.values = reader_.matrix({"b2", source.b2}, experts_, hidden_);
   layer_.fc1.x = reader_.matrix(x, reader_.rows(), hidden_);
   const Argument amax{"w1_amax", source.w1_amax};
   const Weights first =
@@ -249,35 +258,26 @@ MlpArguments::MlpArguments(const moefuse_mlp& source)
                   {first.microscales[0], up.microscales[0]}};
   if (w1_up.present()) require_gate_and_up(source, layer_.fc1.w, inputs_of(function));
   layer_.fc1.bias.values = reader_.matrix({"b1", source.b1}, experts_, z_width_);
-  layer_.activation = {function,
-                       read_gate_layout(function, source.activation.interleave, expert_size_.size),
-                       reader_.row_scalars({"probs", source.probs})};
-  batch_ = reader_.batch(source.counts, experts_);
-  batch_.recipe.random_key = reader_.random_key(source.random_key);
-  // Last, as a caller sizes it by the others, whose faults are the ones to report.
-  layer_.fc1.x_columnwise = reader_.blocks({"x_blocks", source.x_blocks}, experts_, hidden_.size);
-  layer_.fc1.x_kept = reader_.kept({"x_blocks", source.x_blocks}, experts_, hidden_.size);
+  layer_.activation = {
+      function, read_gate_layout(function, source.activation.interleave, expert_size_.size), {}};
 }
 
-Matrix MlpArguments::output(const Argument& argument) const {
+Matrix ExpertArguments::output(const Argument& argument) const {
   require_rank(argument, 2, "[R, H]");
   return reader_.matrix(argument, reader_.rows(), hidden_);
 }
 
-Matrix MlpArguments::z(const moefuse_tensor* z, bool needed) const {
+Matrix ExpertArguments::z(const moefuse_tensor* z, bool needed) const {
   const moefuse_tensor absent{};
   const Argument argument{"z", z != nullptr ? *z : absent};
   if (needed) require_rank(argument, 2, z_width_.size == expert_size_.size ? "[R, F]" : "[R, 2F]");
-  return reader_.matrix(argument, reader_.rows(), z_width_);
+  return reader_.matrix(argument, {batch_.is_routed ? "T K" : "R", batch_.rows}, z_width_);
 }
 
-MlpGradients MlpArguments::gradients(const moefuse_mlp_gradients& wanted) const {
-  const Argument probs = gradient_of({"probs", source_.probs}, "gradient of probs", wanted.probs);
+MlpGradients ExpertArguments::shared_gradients(const moefuse_mlp_gradients& wanted) const {
   const Argument w1_up = gradient_of({"w1_up", source_.w1_up}, "gradient of w1_up", wanted.w1_up);
   const Argument b1 = gradient_of({"b1", source_.b1}, "gradient of b1", wanted.b1);
   const Argument b2 = gradient_of({"b2", source_.b2}, "gradient of b2", wanted.b2);
-  const Argument bias_scale =
-      gradient_of({"bias_scale", source_.bias_scale}, "gradient of bias_scale", wanted.bias_scale);
 
   MlpGradients gradients;
   gradients.fc1.dx = reader_.matrix({"gradient of x", wanted.x}, reader_.rows(), hidden_);
@@ -285,10 +285,29 @@ MlpGradients MlpArguments::gradients(const moefuse_mlp_gradients& wanted) const 
       reader_.weight_gradient({"gradient of w1", wanted.w1}, experts_, w1_rows_, hidden_);
   gradients.fc1.dw[1] = reader_.weight_gradient(w1_up, experts_, w1_rows_, hidden_);
   gradients.fc1.dbias = reader_.matrix(b1, experts_, z_width_);
-  gradients.dprobs = reader_.row_scalars(probs);
   gradients.fc2.dw[0] =
       reader_.weight_gradient({"gradient of w2", wanted.w2}, experts_, hidden_, expert_size_);
   gradients.fc2.dbias = reader_.matrix(b2, experts_, hidden_);
+  return gradients;
+}
+
+MlpArguments::MlpArguments(const moefuse_mlp& source) : ExpertArguments(source) {
+  layer_.b2.scale = read_bias_scale(reader_, source.bias_scale, {"b2", source.b2});
+  layer_.activation.probs = reader_.row_scalars({"probs", source.probs});
+  batch_ = reader_.batch(source.counts, experts_);
+  batch_.recipe.random_key = reader_.random_key(source.random_key);
+  // Last, as a caller sizes it by the others, whose faults are the ones to report.
+  layer_.fc1.x_columnwise = reader_.blocks({"x_blocks", source.x_blocks}, experts_, hidden_.size);
+  layer_.fc1.x_kept = reader_.kept({"x_blocks", source.x_blocks}, experts_, hidden_.size);
+}
+
+MlpGradients MlpArguments::gradients(const moefuse_mlp_gradients& wanted) const {
+  const Argument probs = gradient_of({"probs", source_.probs}, "gradient of probs", wanted.probs);
+  const Argument bias_scale =
+      gradient_of({"bias_scale", source_.bias_scale}, "gradient of bias_scale", wanted.bias_scale);
+
+  MlpGradients gradients = shared_gradients(wanted);
+  gradients.dprobs = reader_.row_scalars(probs);
   gradients.fc2.dbias_scale = reader_.row_scalars(bias_scale);
   gradients.fc2.dy_columnwise =
       reader_.blocks({"dy_blocks", wanted.dy_blocks}, experts_, hidden_.size);
@@ -308,6 +327,50 @@ MlpGradients MlpArguments::gradients(const moefuse_mlp_gradients& wanted) const 
     gradients.h = reader_.matrix(h, reader_.rows(), expert_size_);
   }
   return gradients;
+}
+
+MoeArguments::MoeArguments(const moefuse_moe& source) : ExpertArguments(source.experts) {
+  refuse_if_routed({{"counts", source_.counts},
+                    {"bias_scale", source_.bias_scale},
+                    {"x_blocks", source_.x_blocks}});
+  const Argument ids{"expert_ids", source.expert_ids};
+  require_rank(ids, 2, "[T, K]");
+  const int tokens = reader_.rows().size;
+  const std::int64_t top_k = ids.tensor.shape[1];
+  if (top_k < 1 || top_k > kMaxRows / std::max(tokens, 1)) {
+    fail(Fault::kValue, "expert_ids: expected at least one slot for each token and at most ",
+         kMaxRows, " in all, got ", top_k, " for each of ", tokens);
+  }
+  const Extent slots{"K", static_cast<int>(top_k)};
+  slots_ = {tokens, slots.size, reader_.slot_values(ids, slots, /*are_integers=*/true),
+            reader_.slot_values({"probs", source_.probs}, slots)};
+
+  batch_ = reader_.batch_without_experts();
+  batch_.rows = slots_.count();
+  batch_.counts.experts = experts_.size;
+  batch_.recipe.random_key = reader_.random_key(source_.random_key);
+  batch_.is_routed = true;
+}
+
+RoutedMlpGradients MoeArguments::gradients(const moefuse_mlp_gradients& wanted) const {
+  refuse_if_routed({{"gradient of bias_scale", wanted.bias_scale},
+                    {"gradient of z", wanted.z},
+                    {"h", wanted.h},
+                    {"dy_blocks", wanted.dy_blocks}});
+  const Argument probs = gradient_of({"probs", source_.probs}, "gradient of probs", wanted.probs);
+  return {shared_gradients(wanted), reader_.slot_values(probs, {"K", slots_.top_k})};
+}
+
+void MoeArguments::check_host_ids() const {
+  if (batch_.device != kCpuDevice) return;
+  for (int token = 0; token < slots_.tokens; ++token) {
+    for (int k = 0; k < slots_.top_k; ++k) {
+      const std::int64_t id = slots_.expert_ids.integer(token, k);
+      if (is_valid_id(id, experts_.size)) continue;
+      fail(Fault::kValue, "expert_ids[", token, ", ", k, "]: expected 0 to ", experts_.size - 1,
+           ", or -1 or ", experts_.size, " to skip the slot, got ", id);
+    }
+  }
 }
 
 }  // namespace moefuse::api

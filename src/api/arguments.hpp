@@ -5,6 +5,7 @@
 #include "core/views.hpp"
 #include "layers/grouped_linear.hpp"
 #include "layers/grouped_mlp.hpp"
+#include "layers/routed_mlp.hpp"
 #include "moefuse/moefuse.h"
 
 namespace moefuse::api {
@@ -70,19 +71,20 @@ class ActivationArguments {
   Matrix x_;
 };
 
-class MlpArguments {
+// What the grouped and the routed MLP share: all but the rows' counts, scales and blocks.
+class ExpertArguments {
  public:
-  explicit MlpArguments(const moefuse_mlp& source);
-
   [[nodiscard]] const Batch& batch() const { return batch_; }
-  [[nodiscard]] const Mlp& layer() const { return layer_; }
 
   // y or dy.
   [[nodiscard]] Matrix output(const Argument& argument) const;
   [[nodiscard]] Matrix z(const moefuse_tensor* z, bool needed) const;
-  [[nodiscard]] MlpGradients gradients(const moefuse_mlp_gradients& wanted) const;
 
- private:
+ protected:
+  explicit ExpertArguments(const moefuse_mlp& source);
+
+  [[nodiscard]] MlpGradients shared_gradients(const moefuse_mlp_gradients& wanted) const;
+
   const moefuse_mlp& source_;
   TensorReader reader_;
   Extent experts_{"E", 0};
@@ -92,6 +94,28 @@ class MlpArguments {
   Extent w1_rows_{};
   Batch batch_;
   Mlp layer_{};
+};
+
+class MlpArguments : public ExpertArguments {
+ public:
+  explicit MlpArguments(const moefuse_mlp& source);
+
+  [[nodiscard]] const Mlp& layer() const { return layer_; }
+  [[nodiscard]] MlpGradients gradients(const moefuse_mlp_gradients& wanted) const;
+};
+
+class MoeArguments : public ExpertArguments {
+ public:
+  explicit MoeArguments(const moefuse_moe& source);
+
+  [[nodiscard]] RoutedMlp layer() const { return {layer_, slots_}; }
+  [[nodiscard]] RoutedMlpGradients gradients(const moefuse_mlp_gradients& wanted) const;
+
+  // Ids on the CPU. A query leaves this out, as it would read them all a second time.
+  void check_host_ids() const;
+
+ private:
+  Slots slots_;
 };
 
 }  // namespace moefuse::api

@@ -8,6 +8,7 @@
 #include "layers/grouped_mlp.hpp"
 #include "layers/microscaled_linear.hpp"
 #include "layers/microscaled_mlp.hpp"
+#include "layers/routed_mlp.hpp"
 #include "moefuse/moefuse.h"
 
 namespace moefuse::api {
@@ -46,6 +47,29 @@ template <class Use>
 void lay_out_backward(Pass& pass, const Mlp& layer, const MlpGradients& wanted, Use use) {
   const auto plain = [&] { return MlpBackward(pass.arena(), pass.backend(), layer, wanted); };
   lay_out<Fp8MlpBackward, MicroscaledMlpBackward>(pass, plain, use, layer, wanted);
+}
+
+// These two call `use` with a function of z, and of y or dy.
+
+template <class Use>
+void lay_out_forward(Pass& pass, const RoutedMlp& layer, Use use) {
+  const RoutedForward routed(pass.arena(), pass.batch(), layer);
+  lay_out_forward(pass, routed.grouped(), [&](const auto& steps) {
+    use([&](const Matrix& z, const Matrix& y) {
+      routed.run(pass.begin(routed.routing()), steps, z, y);
+    });
+  });
+}
+
+template <class Use>
+void lay_out_backward(Pass& pass, const RoutedMlp& layer, const RoutedMlpGradients& wanted,
+                      Use use) {
+  const RoutedBackward routed(pass.arena(), pass.batch(), layer, wanted);
+  lay_out_backward(pass, routed.grouped(), routed.grouped_gradients(), [&](const auto& steps) {
+    use([&](const Matrix& z, const Matrix& dy) {
+      routed.run(pass.begin(routed.routing()), steps, z, dy);
+    });
+  });
 }
 
 // This one calls `use` with a function of the back end.
@@ -233,5 +257,62 @@ moefuse_status moefuse_mlp_backward(const moefuse_mlp* layer, const moefuse_tens
     Pass pass(arguments.batch(), required(context, "context"));
     lay_out_backward(pass, arguments.layer(), wanted,
                      [&](const auto& steps) { steps.run(pass.begin(), kept, upstream); });
+  });
+}
+
+moefuse_status moefuse_moe_configuration(const moefuse_moe* layer, const char** text) {
+  return guarded([&] {
+    const MoeArguments arguments(required(layer, "layer"));
+    Pass pass(arguments.batch());
+    required(text, "text") = pass.backend().configuration(arguments.layer().experts.fc1.w);
+  });
+}
+
+moefuse_status moefuse_moe_forward_workspace(const moefuse_moe* layer, size_t* bytes) {
+  return guarded([&] {
+    const MoeArguments arguments(required(layer, "layer"));
+    Pass pass(arguments.batch());
+    lay_out_forward(pass, arguments.layer(), kOnlyMeasure);
+    required(bytes, "bytes") = pass.arena().bytes_taken();
+  });
+}
+
+moefuse_status moefuse_moe_forward(const moefuse_moe* layer, const moefuse_tensor* y,
+                                   const moefuse_tensor* z, const moefuse_context* context) {
+  return guarded([&] {
+    const MoeArguments arguments(required(layer, "layer"));
+    const Matrix output = arguments.output({"y", required(y, "y")});
+    const Matrix kept = arguments.z(z, false);
+    arguments.check_host_ids();
+    Pass pass(arguments.batch(), required(context, "context"));
+    lay_out_forward(pass, arguments.layer(), [&](const auto& run) { run(kept, output); });
+  });
+}
+
+moefuse_status moefuse_moe_backward_workspace(const moefuse_moe* layer,
+                                              const moefuse_mlp_gradients* gradients,
+                                              size_t* bytes) {
+  return guarded([&] {
+    const MoeArguments arguments(required(layer, "layer"));
+    const RoutedMlpGradients wanted = arguments.gradients(required(gradients, "gradients"));
+    Pass pass(arguments.batch());
+    lay_out_backward(pass, arguments.layer(), wanted, kOnlyMeasure);
+    required(bytes, "bytes") = pass.arena().bytes_taken();
+  });
+}
+
+moefuse_status moefuse_moe_backward(const moefuse_moe* layer, const moefuse_tensor* dy,
+                                    const moefuse_tensor* z, const moefuse_mlp_gradients* gradients,
+                                    const moefuse_context* context) {
+  return guarded([&] {
+    const MoeArguments arguments(required(layer, "layer"));
+    const Matrix upstream = arguments.output({"dy", required(dy, "dy")});
+    const RoutedMlpGradients wanted = arguments.gradients(required(gradients, "gradients"));
+    const Matrix kept = arguments.z(z, wanted.need_z());
+    require_random_key(arguments.batch());
+    arguments.check_host_ids();
+    Pass pass(arguments.batch(), required(context, "context"));
+    lay_out_backward(pass, arguments.layer(), wanted,
+                     [&](const auto& run) { run(kept, upstream); });
   });
 }

@@ -58,7 +58,7 @@ Pass::Pass(const Batch& batch, const moefuse_context& context)
                    ? cpu::make_backend(batch, context.threads)
                    : cuda::make_backend(batch, arena_, context.stream, force_portable)) {}
 
-Backend& Pass::begin() {
+void Pass::check_workspace() const {
   const std::size_t given = context_.workspace != nullptr ? context_.workspace_bytes : 0;
   if (given < arena_.bytes_taken()) {
     fail(Fault::kValue, "workspace: expected ", arena_.bytes_taken(), " bytes, got ", given);
@@ -67,8 +67,6 @@ Backend& Pass::begin() {
     fail(Fault::kValue, "workspace: expected data aligned to ", kVectorBytes,
          " bytes, got address ", context_.workspace);
   }
-  backend_->begin();
-  return *backend_;
 }
 
 }  // namespace moefuse::api
@@ -107,6 +105,7 @@ size_t moefuse_struct_size(const char* name) {
   MOEFUSE_SIZE_OF(moefuse_scaled_activation_gradients);
   MOEFUSE_SIZE_OF(moefuse_mlp);
   MOEFUSE_SIZE_OF(moefuse_mlp_gradients);
+  MOEFUSE_SIZE_OF(moefuse_moe);
   MOEFUSE_SIZE_OF(moefuse_quantization);
   MOEFUSE_SIZE_OF(moefuse_scale_conversion);
   MOEFUSE_SIZE_OF(moefuse_weight_packing);

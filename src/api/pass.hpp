@@ -40,9 +40,16 @@ class Pass {
   [[nodiscard]] const Batch& batch() const { return backend_->batch(); }
 
   // Once all buffers are taken: the last check, and the first launch.
-  Backend& begin();
+  template <class... IfRouted>
+  Backend& begin(const IfRouted&... routing) {
+    check_workspace();
+    backend_->begin(routing...);
+    return *backend_;
+  }
 
  private:
+  void check_workspace() const;
+
   moefuse_context context_;
   Arena arena_;
   std::unique_ptr<Backend> backend_;

@@ -1,35 +1,15 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 
+#include "api/checks.hpp"
 #include "core/blocks.hpp"
 #include "core/views.hpp"
+#include "layers/routing.hpp"
 #include "moefuse/moefuse.h"
 #include "numerics/microscaled_layout.hpp"
 
 namespace moefuse::api {
-
-// A tensor, and the name under which errors report it.
-struct Argument {
-  const char* name;
-  const moefuse_tensor& tensor;
-
-  [[nodiscard]] bool present() const { return tensor.dtype != MOEFUSE_ABSENT; }
-};
-
-// One dimension that a tensor must have, and what the docs call it.
-struct Extent {
-  const char* name;
-  int size;
-};
-
-// Refuses an absent tensor, or one of another rank than `layout` (such as "[R, H]") describes.
-void require_rank(const Argument& argument, int rank, const char* layout);
-
-// Checked against the limit.
-int read_expert_count(const char* name, std::int64_t experts);
-int read_expert_count(const Argument& weights);
 
 Recipe read_recipe(const moefuse_recipe& recipe);
 
@@ -43,11 +23,6 @@ struct WeightArguments {
   Argument scales;
   Argument amax;
 };
-
-int read_device(const Argument& argument);
-
-DType require_type(const Argument& argument, std::initializer_list<DType> allowed,
-                   const char* expected);
 
 // Of what TensorReader::kept() reads, for each 128 x 128 values.
 constexpr int kept_block_bytes(Microformat format) {
@@ -81,6 +56,9 @@ class TensorReader {
                                                Extent rows, Extent columns,
                                                bool any_float = false) const;
   [[nodiscard]] RowScalars row_scalars(const Argument& argument) const;
+  // [T, K], where the tokens are the rows of x.
+  [[nodiscard]] SlotValues slot_values(const Argument& argument, Extent top_k,
+                                       bool are_integers = false) const;
   // Of `parts` matrices side by side, each `columns` wide.
   [[nodiscard]] Blocks blocks(const Argument& argument, Extent experts, int columns,
                               int parts = 1) const;
@@ -108,8 +86,5 @@ class TensorReader {
 
   Batch batch_;
 };
-
-// Refuses a gradient that is present without its input, or that differs from it in dtype.
-void require_input_of(const Argument& gradient, const Argument& input);
 
 }  // namespace moefuse::api

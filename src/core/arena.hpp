@@ -10,7 +10,8 @@
 namespace moefuse {
 
 // Hands out consecutive pieces of the caller's workspace. Without a base it only adds up their
-// sizes, so the code that lays the workspace out is also the code that measures it.
+// sizes, so the code that lays the workspace out is also the code that measures it. Its pieces are
+// then present all the same, for the code that asks, but have no memory behind them.
 class Arena {
  public:
   Arena() = default;
@@ -45,10 +46,11 @@ class Arena {
   static constexpr std::size_t kAlignment = 256;  // keeps the base's alignment to cache lines
 
   void* take_bytes(std::size_t bytes) {
-    void* piece = base_ != nullptr && bytes > 0 ? base_ + position_ : nullptr;
+    static std::byte nowhere;
+    std::byte* piece = base_ != nullptr ? base_ + position_ : &nowhere;
     position_ += round_up(bytes, kAlignment);
     taken_ = std::max(taken_, position_);
-    return piece;
+    return bytes > 0 ? piece : nullptr;
   }
 
   std::byte* base_ = nullptr;

@@ -35,17 +35,32 @@ struct Matrix {
   // Only for a GEMM's operands under NVFP4: each expert's largest magnitude, from which follows the
   // tensor scale that the product is still to get.
   const float* amax = nullptr;
+  // Only for x and dy of a routed layer, which are *gathered*: row r is row tokens[r] of the data.
+  const int* tokens = nullptr;
 
   MOEFUSE_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
+  // In the data, whether or not it is gathered.
   template <class T>
   [[nodiscard]] MOEFUSE_HOST_DEVICE T* at(int row, int column = 0) const {
     return static_cast<T*>(data) + row * stride + column;
   }
 
+  // For a live row.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int row_in_data(int row) const {
+    return tokens != nullptr ? tokens[row] : row;
+  }
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE Matrix row_slice(int first, int count,
+                                                     std::size_t element_bytes) const {
+    if (tokens != nullptr) return {data, count, columns, stride, amax, tokens + first};
+    return {static_cast<std::byte*>(data) + first * stride * element_bytes, count, columns, stride,
+            amax};
+  }
+
   [[nodiscard]] Matrix column_slice(int first, int count, DType dtype) const {
     return {*this ? static_cast<std::byte*>(data) + first * size_of(dtype) : nullptr, rows, count,
-            stride, amax};
+            stride, amax, tokens};
   }
 };
 
@@ -189,6 +204,9 @@ struct Batch {
   Counts counts;
   Recipe recipe;
   int stacked = 0;  // without experts: how many matrices the call may be given as a table
+  // The rows are a routed layer's slots. Their counts come from sorting them, and as no caller sees
+  // a spare one, no matrix has those cleared.
+  bool is_routed = false;
 };
 
 }  // namespace moefuse

@@ -13,6 +13,7 @@
 #include "cpu/gemms.hpp"
 #include "cpu/microscale.hpp"
 #include "cpu/quantize.hpp"
+#include "cpu/routing.hpp"
 #include "cpu/rowwise.hpp"
 #include "cpu/sgemm.hpp"
 #include "cpu/swizzle.hpp"
@@ -30,16 +31,23 @@ class CpuBackend final : public Backend {
 
   float* take_row_sum_parts(Arena& /*arena*/, int /*columns*/) const override { return nullptr; }
 
-  void begin() override {
-    if (batch().counts.experts == 0) call_.experts = {{0, batch().rows}};
-    RowTotals totals{};
-    for (int expert = 0; expert < batch().counts.experts; ++expert) {
-      const auto count = static_cast<int>(batch().counts[expert]);
-      call_.experts.push_back({totals.rows, count});
-      call_.before.push_back(totals);
-      totals = totals + RowTotals::of_group(count);
-    }
-    call_.before.push_back(totals);
+  [[nodiscard]] const char* configuration(const Weights& /*w*/) const override {
+    return "blas, which has one configuration for any number of rows";
+  }
+
+  void begin() override { read_counts(batch().counts); }
+
+  void begin(const Routing& routing) override {
+    read_counts(sort_slots(routing, batch().counts.experts));
+  }
+
+  void combine(const Routing& routing, const Matrix& rows, const Matrix& y) override {
+    cpu::combine(call_, routing, rows, y);
+  }
+
+  void unsort(const Routing& routing, const float* first, const float* second,
+              const SlotValues& out) override {
+    cpu::unsort(routing, first, second, out);
   }
 
   void linear(const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y) override {
@@ -84,7 +92,9 @@ class CpuBackend final : public Backend {
     cpu::dot_rows(call_, dy, bias, out);
   }
 
-  void clear_spare_rows(const Matrix& matrix) override { cpu::clear_spare_rows(call_, matrix); }
+  void clear_spare_rows(const Matrix& matrix) override {
+    if (!batch().is_routed) cpu::clear_spare_rows(call_, matrix);
+  }
 
   void clear(void* data, std::size_t bytes) override { std::memset(data, 0, bytes); }
 
@@ -175,6 +185,19 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  template <class EachCount>
+  void read_counts(const EachCount& counts) {
+    if (batch().counts.experts == 0) call_.experts = {{0, batch().rows}};
+    RowTotals totals{};
+    for (int expert = 0; expert < batch().counts.experts; ++expert) {
+      const auto count = static_cast<int>(counts[expert]);
+      call_.experts.push_back({totals.rows, count});
+      call_.before.push_back(totals);
+      totals = totals + RowTotals::of_group(count);
+    }
+    call_.before.push_back(totals);
+  }
+
   // Stands in for a result that the caller does not keep.
   Matrix temporary(int columns) {
     std::unique_ptr<std::byte[]> data(

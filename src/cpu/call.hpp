@@ -44,6 +44,11 @@ struct Call {
 
   [[nodiscard]] int live_rows() const { return experts.back().end(); }
 
+  // Whether this matrix of a stack is the weight of an expert without rows.
+  [[nodiscard]] bool is_idle(int matrix) const {
+    return before.size() > 1 && experts[matrix].size == 0;
+  }
+
   [[nodiscard]] std::vector<Segment> segments(int most_rows) const {
     std::vector<Segment> all;
     for (int expert = 0; expert < static_cast<int>(experts.size()); ++expert) {

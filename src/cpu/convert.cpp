@@ -18,7 +18,7 @@ MOEFUSE_ALSO_FOR_AVX2
 void widen(DType dtype, const Matrix& source, int row, Range columns, float* target) {
   visit_float(dtype, [&](auto element) {
     using T = decltype(element);
-    const T* first = source.at<T>(row, columns.begin);
+    const T* first = source.at<T>(source.row_in_data(row), columns.begin);
     std::transform(first, first + columns.size, target,
                    [](T value) { return static_cast<float>(value); });
   });

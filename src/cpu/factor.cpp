@@ -59,7 +59,7 @@ Panel Factor::as_panel(Range outputs, Range depth, float* buffer) const {
   const Range rows = transposed ? depth : outputs;
   const Range columns = transposed ? outputs : depth;
   if (const auto* plain = std::get_if<PlainLines>(&lines);
-      plain != nullptr && plain->dtype == DType::kFloat32) {
+      plain != nullptr && plain->dtype == DType::kFloat32 && plain->stored.tokens == nullptr) {
     return {plain->stored.at<float>(rows.begin, columns.begin),
             static_cast<int>(plain->stored.stride), transposed};
   }

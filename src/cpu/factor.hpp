@@ -45,7 +45,7 @@ struct Factor {
   std::variant<PlainLines, WeightLines, BlockLines> lines;
   bool transposed;  // its lines run along the outputs, not the depth
 
-  // FP32 is read in place.
+  // FP32 is read in place, unless it is gathered.
   Panel as_panel(Range outputs, Range depth, float* buffer) const;
 
   // Into the layout that ordered_product() reads, a half-filled last patch completed with zeros.

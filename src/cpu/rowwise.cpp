@@ -113,7 +113,7 @@ void sum_rows(const Call& call, const Matrix& dy, const RowScalars& scale, const
       std::array<float, kTaskColumns> sums{};
       for (int row = call.experts[expert].begin; row < call.experts[expert].end(); ++row) {
         const float factor = load_scale(scale, row);
-        const T* values = dy.at<T>(row, columns.begin);
+        const T* values = dy.at<T>(dy.row_in_data(row), columns.begin);
         for (int i = 0; i < columns.size; ++i) sums[i] += factor * static_cast<float>(values[i]);
       }
       std::transform(sums.begin(), sums.begin() + columns.size, out.at<T>(expert, columns.begin),
@@ -126,7 +126,7 @@ void dot_rows(const Call& call, const Matrix& dy, const Matrix& bias, const RowS
   visit_float(call.dtype, [&](auto element) {
     using T = decltype(element);
     for_each_row(call, [&](int expert, int row, int /*thread*/) {
-      const T* left = dy.at<T>(row);
+      const T* left = dy.at<T>(dy.row_in_data(row));
       const T* right = bias.at<T>(expert);
       float sum = 0.0F;
       for (int i = 0; i < dy.columns; ++i) {

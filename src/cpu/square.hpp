@@ -78,12 +78,10 @@ void for_each_patch(const Call& call, const ExpertMatrices& tensor, DType dtype,
   std::vector<Patch> bands;
   const int groups = grouped ? static_cast<int>(call.experts.size()) : tensor.experts;
   for (int expert = 0; expert < groups; ++expert) {
-    Matrix group = matrix_of_stack(tensor, dtype, grouped ? 0 : expert);
-    if (grouped) {
-      const Range rows = call.experts[expert];
-      group.data = static_cast<std::byte*>(group.data) + rows.begin * group.stride * size_of(dtype);
-      group.rows = rows.size;
-    }
+    if (call.is_idle(expert)) continue;
+    const Matrix group = grouped ? tensor.stored.row_slice(call.experts[expert].begin,
+                                                           call.experts[expert].size, size_of(dtype))
+                                 : matrix_of_stack(tensor, dtype, expert);
     for (const Range rows : split({0, group.rows}, kBlockSize)) {
       bands.push_back({expert, group, rows, {}});
     }

@@ -13,6 +13,7 @@ struct Call {
   int rows;
   bool power_of_two;  // FP8 scales
   Plan plan;
+  bool clears_spare_rows;
 };
 
 }  // namespace moefuse::cuda

@@ -19,12 +19,13 @@ int slabs(int columns) { return ceil_div(columns, kSlabColumns); }
 
 GpuBackend::GpuBackend(const Batch& batch, Arena& arena, cudaStream_t stream)
     : Backend(batch),
-      call_{{batch.device, stream}, batch.dtype, batch.rows, batch.recipe.power_of_two, {}} {
+      call_{{batch.device, stream}, batch.dtype, batch.rows, batch.recipe.power_of_two, {}, !batch.is_routed} {
   const int experts = batch.counts.experts;
   for (void**& table : tables_) table = arena.take<void*>(larger(experts, batch.stacked));
   if (experts == 0) return;
   call_.plan = {arena.take<ExpertStart>(experts + 1), arena.take<int>(experts), experts};
   work_counters_ = arena.take<int>(kWorkCounters);
+  if (batch.is_routed) sort_ = SlotSort::take(arena, batch);
 }
 
 float* GpuBackend::take_row_sum_parts(Arena& arena, int columns) const {
@@ -33,7 +34,23 @@ float* GpuBackend::take_row_sum_parts(Arena& arena, int columns) const {
 
 void GpuBackend::begin() {
   scope_.emplace(batch().device);
-  if (call_.plan.experts > 0) make_plan(call_.queue, batch(), call_.plan, work_counters_);
+  if (call_.plan.experts > 0) make_plan(call_, batch().counts, work_counters_);
+}
+
+void GpuBackend::begin(const Routing& routing) {
+  scope_.emplace(batch().device);
+  sort_slots(call_.queue, sort_, routing);
+  make_plan(call_, {sort_.counts, DType::kInt32, 1, sort_.experts, /*on_host=*/false},
+            work_counters_);
+}
+
+void GpuBackend::combine(const Routing& routing, const Matrix& rows, const Matrix& y) {
+  cuda::combine(call_, routing, rows, y);
+}
+
+void GpuBackend::unsort(const Routing& routing, const float* first, const float* second,
+                        const SlotValues& out) {
+  cuda::unsort(call_, routing, first, second, out);
 }
 
 void GpuBackend::activate(const ScaledActivation& activation, const Matrix& z, const Matrix& h) {
@@ -53,7 +70,9 @@ void GpuBackend::dot_rows(const Matrix& dy, const Matrix& bias, const RowScalars
   cuda::dot_rows(call_, dy, bias, out);
 }
 
-void GpuBackend::clear_spare_rows(const Matrix& matrix) { cuda::clear_spare_rows(call_, matrix); }
+void GpuBackend::clear_spare_rows(const Matrix& matrix) {
+  if (call_.clears_spare_rows) cuda::clear_spare_rows(call_, matrix);
+}
 
 void GpuBackend::clear(void* data, std::size_t bytes) {
   check(cudaMemsetAsync(data, 0, bytes, call_.queue.stream), "clearing memory");

@@ -8,6 +8,7 @@
 
 #include "core/arena.hpp"
 #include "cuda/call.hpp"
+#include "cuda/routing.hpp"
 #include "cuda/runtime.hpp"
 #include "layers/backend.hpp"
 
@@ -19,6 +20,11 @@ class GpuBackend : public Backend {
 
   float* take_row_sum_parts(Arena& arena, int columns) const final;
   void begin() final;
+
+  void begin(const Routing& routing) final;
+  void combine(const Routing& routing, const Matrix& rows, const Matrix& y) final;
+  void unsort(const Routing& routing, const float* first, const float* second,
+              const SlotValues& out) final;
 
   void activate(const ScaledActivation& activation, const Matrix& z, const Matrix& h) final;
   void activate_backward(const ScaledActivation& activation, const Matrix& z, const Matrix& dh,
@@ -66,6 +72,7 @@ class GpuBackend : public Backend {
   Job with_tensor_on_device(Job job) const;
 
   Call call_;
+  SlotSort sort_;
   void** tables_[kTables] = {};
   int* work_counters_ = nullptr;
   int counters_used_ = 0;

@@ -19,7 +19,7 @@ struct MicroscaledPatch : Patch<1> {
 
   bool grouped;
   RowTotals earlier;  // if grouped
-  bool is_spare;
+  bool is_spare;      // or of an idle expert's weight
 
   // With `spare_group`, the spare rows have patches too.
   static dim3 grid(const Plan& plan, const ExpertMatrices& tensor, bool grouped,
@@ -31,7 +31,9 @@ struct MicroscaledPatch : Patch<1> {
   template <class T>
   static __device__ MicroscaledPatch of(const Plan& plan, const ExpertMatrices& tensor,
                                         bool grouped, uint3 block = blockIdx) {
-    if (!grouped) return {of_stack<T>(tensor, block), false, {}, false};
+    if (!grouped) {
+      return {of_stack<T>(tensor, block), false, {}, plan.is_idle(static_cast<int>(block.y))};
+    }
     const Patch patch = of_batch<T>(plan, tensor.stored, block);
     return {patch, true, plan.starts[patch.expert], patch.expert == plan.experts};
   }

@@ -75,7 +75,7 @@ struct Patch {
     const ExpertStart& start = plan.starts[patch.expert];
     const int end_row = patch.expert < plan.experts ? plan.first_row(patch.expert + 1) : x.rows;
     patch.first_row = (patch.down - above(start)) * kRows;
-    patch.group = {x.at<T>(start.rows), end_row - start.rows, x.columns, x.stride};
+    patch.group = x.row_slice(start.rows, end_row - start.rows, sizeof(T));
     return patch;
   }
 
@@ -111,16 +111,25 @@ struct Patch {
     const int row = first_row + fold * kBlockSize + warp_index() * kStripLines + line;
     const int column = first_column() + vector * kValues % kColumns;
     const int bytes = larger(0, smaller(kValues, group.columns - column)) * int{sizeof(T)};
-    const T* first = group.at<T>(row, column);
+    const auto copy_from = [&](auto source_of) {
 #pragma unroll
-    for (int below = 0; below < kStripLines; below += kLinesPerPass) {
-      Vector* target = &strips[warp_index()].vectors[line + below][vector];
-      const T* source = rows_below<T>(first, below, group);
-      if constexpr (kWholeVectors) {
-        start_copy_or_clear(target, source, below < (bytes > 0 ? rows - row : 0));
-      } else {
-        start_copy(target, source, row + below < rows ? bytes : 0);
+      for (int below = 0; below < kStripLines; below += kLinesPerPass) {
+        Vector* target = &strips[warp_index()].vectors[line + below][vector];
+        if constexpr (kWholeVectors) {
+          start_copy_or_clear(target, source_of(below), below < (bytes > 0 ? rows - row : 0));
+        } else {
+          start_copy(target, source_of(below), row + below < rows ? bytes : 0);
+        }
       }
+    };
+    if (kMayGather<T> && group.tokens != nullptr) {
+      copy_from([&](int below) {
+        const int token = load_read_only_if<int>(row + below < rows, group.tokens + row + below);
+        return rows_below<T>(group.at<T>(0, column), token, group);
+      });
+    } else {
+      const T* first = group.at<T>(row, column);
+      copy_from([&](int below) { return rows_below<T>(first, below, group); });
     }
   }
 
@@ -130,6 +139,10 @@ struct Patch {
   }
 
  private:
+  // Only a layer's x and dy are ever gathered.
+  template <class T>
+  static constexpr bool kMayGather = kFolds == 1 && sizeof(T) == 2;
+
   static __device__ Patch numbered(unsigned number, int columns) {
     const auto in_row = static_cast<unsigned>(ceil_div(columns, kColumns));
     return {static_cast<int>(number / in_row), static_cast<int>(number % in_row), 0, 0, {}};

@@ -68,7 +68,8 @@ __global__ void plan_kernel(const __grid_constant__ Source counts, int rows, Pla
   const auto sum = [](int value) { return sum_over_lanes<kWarpSize>(value); };
   start = {{sum(start.rows), sum(start.padded_rows), sum(start.blocks), sum(start.padded_blocks),
             sum(start.runs), sum(start.half_blocks)},
-           {sum(start.tiles.pairs), sum(start.tiles.singles)}};
+           {sum(start.tiles.pairs), sum(start.tiles.singles)},
+           sum(start.narrow_tiles)};
   rank = sum(rank);
   if (lane_index() != 0) return;
   plan.starts[expert] = start;
@@ -77,16 +78,17 @@ __global__ void plan_kernel(const __grid_constant__ Source counts, int rows, Pla
 
 }  // namespace
 
-void make_plan(const Queue& queue, const Batch& batch, const Plan& plan, int* work_counters) {
+void make_plan(const Call& call, const Counts& counts, int* work_counters) {
+  const Plan& plan = call.plan;
   const LaunchShape shape{dim3(ceil_div(plan.experts + 1, kPlanWarps)), kPlanWarps * kWarpSize};
-  if (batch.counts.on_host) {
+  if (counts.on_host) {
     CopiedCounts copy{};
     for (int expert = 0; expert < plan.experts; ++expert) {
-      copy.values[expert] = static_cast<int>(batch.counts[expert]);
+      copy.values[expert] = static_cast<int>(counts[expert]);
     }
-    launch(plan_kernel<CopiedCounts>, shape, queue, copy, batch.rows, plan, work_counters);
+    launch(plan_kernel<CopiedCounts>, shape, call.queue, copy, call.rows, plan, work_counters);
   } else {
-    launch(plan_kernel<Counts>, shape, queue, batch.counts, batch.rows, plan, work_counters);
+    launch(plan_kernel<Counts>, shape, call.queue, counts, call.rows, plan, work_counters);
   }
 }
 

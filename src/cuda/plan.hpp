@@ -1,8 +1,7 @@
 #pragma once
 
 #include "core/views.hpp"
-#include "cuda/runtime.hpp"
-#include "cuda/schedule.hpp"
+#include "cuda/call.hpp"
 
 namespace moefuse::cuda {
 
@@ -10,8 +9,8 @@ namespace moefuse::cuda {
 // apart.
 constexpr int kWorkCounters = 5;
 
-// Fills `plan` from the batch's counts and zeroes the work counters, in one launch. Counts on the
+// Fills the call's plan from the counts and zeroes the work counters, in one launch. Counts on the
 // GPU are checked there: bad ones end in a device assertion before any other kernel reads the plan.
-void make_plan(const Queue& queue, const Batch& batch, const Plan& plan, int* work_counters);
+void make_plan(const Call& call, const Counts& counts, int* work_counters);
 
 }  // namespace moefuse::cuda

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kPatchThreads, kResidentPatches<T>)
     job.layout = {job.layout.columns, /*square=*/false, /*columnwise=*/true};
   }
   const auto patch = QuantizedPatch<kFolds>::template of<T>(plan, job);
-  if (patch.first_row >= patch.group.rows) return;
+  if (patch.first_row >= patch.group.rows || (!job.grouped && plan.is_idle(patch.expert))) return;
   auto* strips = staged_strips<T>();
   patch.template stage<T>(strips, patch.is_spare ? 0 : patch.group.rows);
 

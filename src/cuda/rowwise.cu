@@ -75,10 +75,11 @@ __global__ void dot_rows_kernel(Plan plan, Matrix dy, Matrix bias, RowScalars ou
   const int expert =
       plan.find_expert([row](const ExpertStart& start) { return start.rows <= row; });
   const int columns = expert < plan.experts ? dy.columns : 0;
+  const int source = columns > 0 ? dy.row_in_data(row) : 0;
   float sum = 0.0F;
 #pragma unroll 4
   for (int column = lane_index() * kVectorElements; column < columns; column += kWarpColumns) {
-    const Floats left = unpack<T>(*vector_at(dy, row, column));
+    const Floats left = unpack<T>(*vector_at(dy, source, column));
     const Floats right = unpack<T>(*vector_at(bias, expert, column));
 #pragma unroll
     for (int i = 0; i < kVectorElements; ++i) sum += left[i] * right[i];
@@ -106,7 +107,7 @@ __global__ void __launch_bounds__(kSumRows* kSumVectors)
   Floats sums{};
 #pragma unroll 4
   for (int row = plan.first_row(expert) + thread / kSumVectors; row < end_row; row += kSumRows) {
-    const Vector packed = *vector_at(dy, row, column);
+    const Vector packed = *vector_at(dy, dy.row_in_data(row), column);
     const float factor = load_scale(scale, row);
     const Floats values = unpack<T>(packed);
 #pragma unroll

@@ -35,14 +35,16 @@ struct TileStack {
 // Sums over all earlier experts.
 struct ExpertStart : RowTotals {
   TileStack tiles;
+  int narrow_tiles;
 
   MOEFUSE_HOST_DEVICE static ExpertStart after(int count) {
-    return {RowTotals::of_group(count), TileStack::covering(count)};
+    return {RowTotals::of_group(count), TileStack::covering(count), ceil_div(count, kNarrowLines)};
   }
 
   MOEFUSE_HOST_DEVICE ExpertStart operator+(const ExpertStart& other) const {
     return {RowTotals::operator+(other),
-            {tiles.pairs + other.tiles.pairs, tiles.singles + other.tiles.singles}};
+            {tiles.pairs + other.tiles.pairs, tiles.singles + other.tiles.singles},
+            narrow_tiles + other.narrow_tiles};
   }
 };
 
@@ -57,6 +59,11 @@ struct Plan {
     return first_row(expert + 1) - first_row(expert);
   }
   [[nodiscard]] MOEFUSE_HOST_DEVICE int live_rows() const { return first_row(experts); }
+
+  // Whether this matrix of a stack is the weight of an expert without rows.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE bool is_idle(int matrix) const {
+    return experts > 0 && count(matrix) == 0;
+  }
 
   // The last index in [0, experts] whose start satisfies `reached`, which must hold for a prefix.
   template <class Predicate>
@@ -153,6 +160,41 @@ struct RowSchedule {
               start.blocks + first_line / kTileLines};
     };
     return {{tile(0), tile(1)}};
+  }
+};
+
+// The same for few rows. A work item is one *narrow* tile: a slab of 32 of a tile's lines. Those
+// that read the same weights come close together, and so share them in L2.
+struct NarrowSchedule {
+  Plan plan;
+  int slabs;
+  int depth;
+
+  // For any counts.
+  [[nodiscard]] int most_work_items(int rows) const {
+    return (rows + (kNarrowLines - 1) * smaller(rows, plan.experts)) / kNarrowLines * slabs;
+  }
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE Tile tile(int work) const {
+    const int expert = plan.find_expert(
+        [&](const ExpertStart& start) { return start.narrow_tiles * slabs <= work; });
+    if (expert == plan.experts) return TilePair::none().tiles[0];
+
+    const ExpertStart start = plan.starts[expert];
+    const int count = plan.count(expert);
+    const int item = work - start.narrow_tiles * slabs;
+    const int stacked = ceil_div(count, kNarrowLines);
+    const int first_line = item % stacked * kNarrowLines;
+    const int in_tile = first_line % kTileLines;
+    return {expert,
+            start.rows + first_line - in_tile,
+            in_tile,
+            in_tile + smaller(kNarrowLines, count - first_line),
+            item / stacked * kSlabBoxes,
+            0,
+            depth,
+            false,
+            start.blocks + first_line / kTileLines};
   }
 };
 

@@ -17,6 +17,7 @@ constexpr int kSlabBoxes = 2;
 constexpr int kTileSlabs = kTileBoxes / kSlabBoxes;
 constexpr int kSlabColumns = kSlabBoxes * kBoxSize;
 constexpr int kStripLines = 16;
+constexpr int kNarrowLines = 2 * kStripLines;  // see NarrowSchedule
 
 // Which of an operand's two dimensions is contiguous in memory.
 enum class Contiguous { kDepth, kOutput };
@@ -55,6 +56,7 @@ class ColumnBoxes {
 
   [[nodiscard]] MOEFUSE_HOST_DEVICE int columns() const { return columns_; }
   [[nodiscard]] MOEFUSE_HOST_DEVICE int tiles() const { return ceil_div(count_, kTileBoxes); }
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int slabs() const { return ceil_div(count_, kSlabBoxes); }
 
   // How many of the tile's boxes hold output: 0 to kTileBoxes.
   [[nodiscard]] MOEFUSE_HOST_DEVICE int live_boxes(const Tile& tile) const {

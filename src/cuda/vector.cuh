@@ -130,13 +130,15 @@ __device__ __forceinline__ T* in_global(T* pointer) {
   return pointer;
 }
 
-// In one instruction, as a stride fits 32 bits.
+// In one instruction, as a stride fits 32 bits: for up to 16-bit values, even in bytes.
 template <class T, class Pointee>
 __device__ __forceinline__ Pointee* rows_below(Pointee* first, unsigned rows,
                                                const Matrix& matrix) {
+  constexpr unsigned kInStride = sizeof(T) < 2 ? 1 : 2;
   asm("mad.wide.u32 %0, %1, %2, %0;"
       : "+l"(first)
-      : "r"(static_cast<unsigned>(matrix.stride)), "r"(rows * unsigned{sizeof(T)}));
+      : "r"(static_cast<unsigned>(matrix.stride) * kInStride),
+        "r"(rows * unsigned{sizeof(T) / kInStride}));
   return first;
 }
 

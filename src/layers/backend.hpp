@@ -8,6 +8,7 @@
 #include "core/blocks.hpp"
 #include "core/views.hpp"
 #include "layers/microscaling_jobs.hpp"
+#include "layers/routing.hpp"
 #include "numerics/activations.hpp"
 #include "numerics/broadcast.hpp"
 #include "numerics/fp8.hpp"
@@ -66,7 +67,8 @@ struct Quantization {
 // The steps that layers are made of, for one Batch on one device. Below, e is the expert of row r.
 // Sums are FP32, in an order that depends on the shapes and counts alone, and a product is rounded
 // to the compute type once, bias included. No step reads a spare row. Only the two sums over an
-// expert's rows are called for an empty batch.
+// expert's rows are called for an empty batch. An x or dy may be gathered, but not both in one step.
+// In a batch with experts, the quantizers leave out the weights of those that have no rows.
 class Backend {
  public:
   explicit Backend(const Batch& batch) : batch_(batch) {}
@@ -88,8 +90,21 @@ class Backend {
   // `across`.
   [[nodiscard]] virtual bool reads_microscaled_weights() const { return false; }
 
+  // How the products of rows and weights are cut up for this batch, and why.
+  [[nodiscard]] virtual const char* configuration(const Weights& w) const = 0;
+
   // Reads the counts. Called once, before any step.
   virtual void begin() = 0;
+
+  // The same for a routed batch, whose slots it sorts.
+  virtual void begin(const Routing& routing) = 0;
+
+  // y[t] = the sum of the rows of the token's slots, in their order.
+  virtual void combine(const Routing& routing, const Matrix& rows, const Matrix& y) = 0;
+
+  // Each slot gets first[r] + second[r] of its row, or zero. `second` may be null.
+  virtual void unsort(const Routing& routing, const float* first, const float* second,
+                      const SlotValues& out) = 0;
 
   // y[r] = w[e] x[r] + bias. Spare rows of y become zero.
   virtual void linear(const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y) = 0;

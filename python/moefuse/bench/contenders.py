@@ -19,7 +19,7 @@ class Contender:
     """None if the contender is a yardstick and no layer."""
 
 
-def _through_autograd(
+def through_autograd(
     forward: Callable[[], Tensor], inputs: Sequence[Tensor], dy: Tensor
 ) -> Contender:
     def step() -> Sequence[Tensor]:
@@ -41,7 +41,7 @@ def _grouped_mm_mlp(x: Tensor, w1: Tensor, w2: Tensor, probs: Tensor, ends: Tens
 
 def fused(work: Workload) -> Contender:
     counts = torch.tensor(work.counts, device=work.x.device)
-    return _through_autograd(
+    return through_autograd(
         lambda: moefuse.grouped_mlp(
             work.x, work.w1, work.w2, counts, work.probs, recipe=work.recipe
         ),
@@ -58,7 +58,7 @@ def without_recipe(work: Workload) -> Contender:
 def eager(work: Workload, mlp: Callable[..., Tensor] = _grouped_mm_mlp) -> Contender:
     """torch._grouped_mm, SwiGLU times probs, torch._grouped_mm."""
     ends = torch.tensor(work.counts, device=work.x.device).cumsum(0, dtype=torch.int32)
-    return _through_autograd(lambda: mlp(*work.inputs, ends), work.inputs, work.dy)
+    return through_autograd(lambda: mlp(*work.inputs, ends), work.inputs, work.dy)
 
 
 def compiled(work: Workload) -> Contender:
@@ -88,7 +88,7 @@ def loop(work: Workload) -> Contender:
         experts = zip(x.split(work.counts), w1s, w2s, probs.split(work.counts), strict=True)
         return torch.cat([scaled_swiglu(rows @ w1.T, p) @ w2.T for rows, w1, w2, p in experts])
 
-    return _through_autograd(forward, [x, *w1s, *w2s, probs], work.dy.to(x.dtype))
+    return through_autograd(forward, [x, *w1s, *w2s, probs], work.dy.to(x.dtype))
 
 
 PEERS: dict[str, Callable[[Workload], Contender]] = {

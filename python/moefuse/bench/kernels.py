@@ -2,12 +2,14 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from moefuse.bench import contenders, measure
+from moefuse.bench.routed_workload import RoutedShape
 from moefuse.bench.workload import Shape, Workload
 
 
@@ -19,7 +21,7 @@ class Share:
 
 @dataclass(frozen=True)
 class Result:
-    shape: Shape
+    shape: Shape | RoutedShape
     counts: str
     kernels: dict[str, Share]
     """Of one step."""
@@ -27,7 +29,7 @@ class Result:
     def __str__(self) -> str:
         total = sum(share.milliseconds for share in self.kernels.values())
         lines = [
-            f"{self.shape}, {self.counts} counts",
+            f"{self.shape}, {self.counts}{' counts' if isinstance(self.shape, Shape) else ''}",
             f"  {'':42}{'launches':>9}{'ms/step':>9}{'share':>8}",
         ]
         for name, share in self.kernels.items():
@@ -45,16 +47,19 @@ def _short(name: str) -> str:
 def compare(work: Workload, steps: int) -> Result:
     contender = contenders.fused(work)
     measure.checked_error(work, contender, "moefuse")
-    measure.milliseconds_per_call(contender.step, steps, work.x.device)  # to reach its clock
+    return Result(work.shape, work.distribution, shares(contender.step, steps, work.x.device))
+
+
+def shares(step: Callable[[], object], steps: int, device: torch.device) -> dict[str, Share]:
+    measure.milliseconds_per_call(step, steps, device)  # to reach its clock
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(steps):
-            contender.step()
-        torch.cuda.synchronize(work.x.device)
+            step()
+        torch.cuda.synchronize(device)
 
     times = defaultdict(list)
     for event in profiler.events():
         if event.device_type.name == "CUDA":
             times[_short(event.name)].append(event.device_time / 1e3)
     longest_first = sorted(times.items(), key=lambda item: -sum(item[1]))
-    shares = {name: Share(len(own) / steps, sum(own) / steps) for name, own in longest_first}
-    return Result(work.shape, work.distribution, shares)
+    return {name: Share(len(own) / steps, sum(own) / steps) for name, own in longest_first}

@@ -11,7 +11,7 @@ import torch
 
 from moefuse.bench.contenders import Contender, scaled_swiglu
 from moefuse.bench.workload import Workload
-from moefuse.recipes import NVFP4
+from moefuse.recipes import NVFP4, Recipe
 
 _ERROR_LIMITS = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
 # Rounding to E4M3 costs each operand 2.7%, and a gradient has passed through six of them.
@@ -27,15 +27,17 @@ class WrongResultError(Exception):
     pass
 
 
-def checked_error(work: Workload, contender: Contender, label: str) -> float:
-    error = _worst_error(work, contender)
-    limit = _FP4_ERROR_LIMIT if isinstance(work.recipe, NVFP4) else _FP8_ERROR_LIMIT
-    limit = _ERROR_LIMITS[work.x.dtype] if work.recipe is None else limit
+def require_small(error: float, dtype: torch.dtype, recipe: Recipe | None, label: str) -> float:
+    limit = _FP4_ERROR_LIMIT if isinstance(recipe, NVFP4) else _FP8_ERROR_LIMIT
+    limit = _ERROR_LIMITS[dtype] if recipe is None else limit
     if not error <= limit:
-        raise WrongResultError(
-            f"{work.shape}, {work.distribution}, {label}: error {error:.2g} is above {limit}"
-        )
+        raise WrongResultError(f"{label}: error {error:.2g} is above {limit}")
     return error
+
+
+def checked_error(work: Workload, contender: Contender, label: str) -> float:
+    label = f"{work.shape}, {work.distribution}, {label}"
+    return require_small(_worst_error(work, contender), work.x.dtype, work.recipe, label)
 
 
 def _worst_error(work: Workload, contender: Contender) -> float:

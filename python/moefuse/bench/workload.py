@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -56,12 +57,15 @@ RECIPES: dict[str, Recipe] = {
 def parse_shape(text: str) -> Shape:
     if text in SHAPES:
         return SHAPES[text]
-    if not re.fullmatch(r"([1-9]\d{0,9}x){3}[1-9]\d{0,9}", text):
+    return Shape("custom", *parse_sizes(text, SHAPES, "EXPERTSxROWSxHxF", "8x256x512x256"))
+
+
+def parse_sizes(text: str, names: Iterable[str], form: str, example: str) -> list[int]:
+    if not re.fullmatch("x".join([r"[1-9]\d{0,9}"] * len(example.split("x"))), text):
         raise ValueError(
-            f"shape: expected one of {', '.join(SHAPES)}, or EXPERTSxROWSxHxF such as "
-            f"8x256x512x256, got {text!r}"
+            f"shape: expected one of {', '.join(names)}, or {form} such as {example}, got {text!r}"
         )
-    return Shape("custom", *map(int, text.split("x")))
+    return [int(size) for size in text.split("x")]
 
 
 def require_room(shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
@@ -109,25 +113,30 @@ class Workload:
         return self.x, self.w1, self.w2, self.probs
 
 
+def normal_source(
+    device: torch.device, dtype: torch.dtype
+) -> Callable[[Sequence[int], float], torch.Tensor]:
+    """Draws tensors of a given size and scale, the same ones in every run."""
+    generator = torch.Generator(device).manual_seed(0)
+    return lambda size, scale: torch.empty(size, device=device, dtype=dtype).normal_(
+        0, scale, generator=generator
+    )
+
+
 def make_workload(
     shape: Shape, distribution: str, device: torch.device, dtype: torch.dtype
 ) -> Workload:
     """Random data, scaled so that the results are near 1."""
-    generator = torch.Generator(device).manual_seed(0)
-
-    def normal(*size: int, scale: float = 1.0) -> torch.Tensor:
-        return torch.empty(size, device=device, dtype=dtype).normal_(0, scale, generator=generator)
-
+    normal = normal_source(device, dtype)
     experts, rows, hidden, width = shape.experts, shape.rows, shape.hidden, shape.expert_size
+    probs = torch.empty(rows).uniform_(0.1, 1, generator=torch.Generator().manual_seed(0))
     return Workload(
         shape,
         distribution,
         make_counts(shape, distribution),
-        x=normal(rows, hidden).requires_grad_(),
-        w1=normal(experts, 2 * width, hidden, scale=hidden**-0.5).requires_grad_(),
-        w2=normal(experts, hidden, width, scale=width**-0.5).requires_grad_(),
-        probs=torch.empty(rows, device=device)
-        .uniform_(0.1, 1, generator=generator)
-        .requires_grad_(),
-        dy=normal(rows, hidden),
+        x=normal((rows, hidden), 1).requires_grad_(),
+        w1=normal((experts, 2 * width, hidden), hidden**-0.5).requires_grad_(),
+        w2=normal((experts, hidden, width), width**-0.5).requires_grad_(),
+        probs=probs.to(device).requires_grad_(),
+        dy=normal((rows, hidden), 1),
     )

@@ -9,7 +9,8 @@
 namespace moefuse::cuda::sm80 {
 
 constexpr int kStepDepth = 32;
-constexpr int kBoxVectors = kBoxSize * kStepDepth / kVectorElements;
+constexpr int kOutputVectors = kStepDepth / kVectorElements;
+constexpr int kBoxVectors = kBoxSize * kOutputVectors;
 
 // An MMA's operands are this deep, and are loaded for this many outputs at a time.
 constexpr int kFragmentSize = 16;

@@ -56,8 +56,8 @@ struct RowProduct {
   std::variant<ToMatrix, ToActivation, ToActivationGradients> result;
 };
 
-// Leaves spare rows alone. T is the compute type.
-template <class T>
+// Leaves spare rows alone. Shape is from shapes.hpp, and T is the compute type.
+template <class Shape, class T>
 void multiply_rows(const Call& call, const RowProduct& product);
 
 // `in_runs` if the operands are RowsInRuns.

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 
+#include "core/integers.hpp"
 #include "core/views.hpp"
 #include "cuda/microcodes.cuh"
 #include "cuda/sm80/box.hpp"
@@ -12,19 +13,16 @@
 
 namespace moefuse::cuda::sm80 {
 
-constexpr int kLeftBoxes = kTileLines / kBoxSize;
-constexpr int kRightBoxes = kTileBoxes;
-constexpr int kWarps = kLeftBoxes * kRightBoxes;
-
-// This thread's vectors of a box, one in each pass, down a column.
-template <Side kSide, Contiguous kContiguous>
+// This thread's vectors of a box, one in each pass, down a column. A narrow shape's left operand is
+// the first lines of one box.
+template <class Shape, Side kSide, Contiguous kContiguous>
 struct Share {
   using Layout = BoxLayout<kContiguous>;
   static constexpr bool kRowsAreOutputs = Layout::kRowsAreOutputs;
   static constexpr bool kIsLeft = kSide == Side::kLeft;
-  static constexpr int kBoxes = kIsLeft ? kLeftBoxes : kRightBoxes;
-  static constexpr int kThreads = kWarps / kBoxes * kWarpSize;
-  static constexpr int kPasses = kBoxVectors / kThreads;
+  static constexpr int kOutputs = kIsLeft ? Shape::kLines : Shape::kBoxes * kBoxSize;
+  static constexpr int kThreads = Shape::kWarps * kWarpSize / ceil_div(kOutputs, kBoxSize);
+  static constexpr int kPasses = kOutputs * kOutputVectors / (Shape::kWarps * kWarpSize);
   static constexpr int kPassRows = kThreads / Layout::kRowVectors;
 
   static __device__ int box() { return static_cast<int>(threadIdx.x / kThreads); }
@@ -43,6 +41,8 @@ struct Share {
 template <class Own>
 class CopyingLoader {
  public:
+  static constexpr bool kExpands = false;
+
   __device__ explicit CopyingLoader(const Matrix& piece)
       : source_(vector_at(piece, Own::row(), Own::column())),
         stride_(piece.stride / kVectorElements),
@@ -57,7 +57,7 @@ class CopyingLoader {
       start_copy_or_clear(boxes + Own::index(pass), source_ + below * stride_, below < rows);
     }
     if constexpr (Own::kRowsAreOutputs) {
-      source_ += kStepDepth / kVectorElements;
+      source_ += kOutputVectors;
       columns_ -= kStepDepth;
     } else {
       source_ += kStepDepth * stride_;
@@ -70,6 +70,72 @@ class CopyingLoader {
   std::int64_t stride_;
   int rows_;
   int columns_;
+};
+
+// The same for a piece of the batch whose rows are the outputs. It may be gathered.
+template <class Own>
+class LineLoader {
+ public:
+  __device__ explicit LineLoader(const Matrix& piece)
+      : rows_(piece.rows - Own::row()), columns_(piece.columns - Own::column()) {
+#pragma unroll
+    for (int pass = 0; pass < Own::kPasses; ++pass) {
+      const int row = Own::row() + pass * Own::kPassRows;
+      sources_[pass] = vector_at(piece, row < piece.rows ? piece.row_in_data(row) : 0, Own::column());
+    }
+  }
+
+  __device__ __forceinline__ void load(Vector* boxes) {
+    const int rows = columns_ > 0 ? rows_ : 0;
+#pragma unroll
+    for (int pass = 0; pass < Own::kPasses; ++pass) {
+      start_copy_or_clear(boxes + Own::index(pass), sources_[pass], pass * Own::kPassRows < rows);
+      sources_[pass] += kOutputVectors;
+    }
+    columns_ -= kStepDepth;
+  }
+
+ private:
+  const Vector* sources_[Own::kPasses];
+  int rows_;
+  int columns_;
+};
+
+// For gathered rows that are summed over. Each lane reads one row's token, a step ahead.
+template <class Own>
+class GatheringLoader {
+ public:
+  static constexpr bool kExpands = false;
+
+  __device__ GatheringLoader(const Matrix& rows, const Tile& tile, int output)
+      : rows_(rows), tile_(tile), column_(output + Own::column()) {
+    read_token();
+  }
+
+  __device__ __forceinline__ void load(Vector* boxes) {
+    const auto* first = rows_.at<std::uint16_t>(0, column_);
+#pragma unroll
+    for (int pass = 0; pass < Own::kPasses; ++pass) {
+      const int token = from_lane(token_, Own::row() + pass * Own::kPassRows);
+      start_copy_or_clear(boxes + Own::index(pass), rows_below<std::uint16_t>(first, token, rows_),
+                          token >= 0 && column_ < rows_.columns);
+    }
+    depth_ += kStepDepth;
+    read_token();
+  }
+
+ private:
+  static_assert(kStepDepth == kWarpSize);
+
+  __device__ __forceinline__ void read_token() {
+    token_ = depth_ < tile_.depth ? __ldg(rows_.tokens + tile_.depth_begin + depth_) : -1;
+  }
+
+  const Matrix& rows_;
+  const Tile& tile_;
+  int column_;
+  int depth_ = lane_index();
+  int token_;
 };
 
 // Eight quantized values of a row, and their block's scale.
@@ -93,6 +159,8 @@ struct ScaledCodes {
 template <class Own, class T, class Read>
 class ExpandingLoader {
  public:
+  static constexpr bool kExpands = true;
+
   __device__ explicit ExpandingLoader(const Read& read) : read_(read) { fetch(); }
 
   __device__ __forceinline__ void load(Vector* boxes) {

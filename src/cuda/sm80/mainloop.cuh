@@ -2,13 +2,12 @@
 // ahead of the MMAs, and fragments one slice ahead, across the step's one barrier.
 #pragma once
 
-#include <type_traits>
-
 #include "core/blocks.hpp"
 #include "core/integers.hpp"
 #include "cuda/sm80/box.hpp"
 #include "cuda/sm80/loaders.cuh"
 #include "cuda/sm80/mma.cuh"
+#include "cuda/sm80/shapes.hpp"
 #include "cuda/tile.hpp"
 #include "cuda/vector.cuh"
 #include "numerics/microscale.hpp"
@@ -18,41 +17,55 @@ namespace moefuse::cuda::sm80 {
 // As many as fit the 99 KiB that the smaller GPUs give a thread block.
 constexpr int kStages = 4;
 
+template <class Shape>
 struct Stage {
-  Vector left[kLeftBoxes * kBoxVectors];
-  Vector right[kRightBoxes * kBoxVectors];
+  Vector left[Shape::kLines * kOutputVectors];
+  Vector right[Shape::kBoxes * kBoxVectors];
 };
 
-// A warp multiplies one box of each side.
-__device__ __forceinline__ int left_box_of_warp() { return warp_index() % kLeftBoxes; }
-__device__ __forceinline__ int right_box_of_warp() { return warp_index() / kLeftBoxes; }
+template <class Shape>
+using SumsOf = WarpSums<Shape::kWarpStrips>;
 
-// A tile's sides, as the outputs at which their boxes begin.
+__device__ __forceinline__ int half_of_warp() { return warp_index() % 2; }
+__device__ __forceinline__ int box_of_warp() { return warp_index() / 2; }
+
+// A thread block's sides, as the outputs at which its lines and boxes begin.
+template <class Shape>
 struct TileSides {
   const Tile& tile;
   const ColumnBoxes& boxes;
 
-  [[nodiscard]] __device__ int left(int box) const { return tile.origin + box * kBoxSize; }
+  [[nodiscard]] __device__ int left(int line) const {
+    return tile.origin + Shape::first_line(tile) + line;
+  }
   [[nodiscard]] __device__ int right(int box) const {
     return boxes.first_column(tile.first_box + box);
+  }
+
+  // A narrow tile often has no line for half of its warps, which then only load.
+  [[nodiscard]] __device__ bool warp_multiplies() const {
+    return !Shape::kIsNarrow ||
+           tile.line_begin + half_of_warp() * Shape::kWarpLines < tile.line_end;
   }
 };
 
 // T is what the MMAs take. A and B are from operands.cuh.
-template <class T, class A, class B>
+template <class Shape, class T, class A, class B>
 struct Mainloop {
+  using Sums = SumsOf<Shape>;
+
   A a;
   B b;
 
-  __device__ __forceinline__ void multiply(WarpSums& sums, Stage* stages,
-                                           const TileSides& sides) const {
+  __device__ __forceinline__ void multiply(Sums& sums, Stage<Shape>* stages,
+                                           const TileSides<Shape>& sides) const {
     multiply(sums, stages, sides, [](int /*part*/, int /*block*/) {});
   }
 
   // On expanded operands it calls before_block(part, block) before each 128 of the depth, and after
   // the last. No copy is in flight afterwards, and no warp still reads a stage.
   template <class BeforeBlock>
-  __device__ __forceinline__ void multiply(WarpSums& sums, Stage* stages, const TileSides& sides,
+  __device__ __forceinline__ void multiply(Sums& sums, Stage<Shape>* stages, const TileSides<Shape>& sides,
                                            BeforeBlock before_block) const {
 #pragma unroll 1
     for (int part = 0; part < b.depth_parts(); ++part) {
@@ -63,15 +76,15 @@ struct Mainloop {
   }
 
  private:
-  using Left = Share<Side::kLeft, A::kContiguous>;
-  using Right = Share<Side::kRight, B::kContiguous>;
+  using Left = Share<Shape, Side::kLeft, A::kContiguous>;
+  using Right = Share<Shape, Side::kRight, B::kContiguous>;
 
   template <class BeforeBlock>
-  __device__ __forceinline__ void add_part(WarpSums& sums, Stage* stages, const TileSides& sides,
+  __device__ __forceinline__ void add_part(Sums& sums, Stage<Shape>* stages, const TileSides<Shape>& sides,
                                            int part, BeforeBlock before_block) const {
-    auto left = a.template loader<Left, T>(sides.tile, sides.left(Left::box()), part);
+    auto left = a.template loader<Left, T>(sides.tile, sides.left(Left::box() * kBoxSize), part);
     auto right = b.template loader<Right, T>(sides.tile, sides.right(Right::box()), part);
-    const auto fill = [&](Stage& stage) {
+    const auto fill = [&](Stage<Shape>& stage) {
       left.load(stage.left);
       right.load(stage.right);
       close_copy_group();
@@ -85,20 +98,25 @@ struct Mainloop {
       current = current == kStages - 1 ? 0 : current + 1;
     };
     static_assert(kStepSlices == 2);
-    Fragments lefts[kStepSlices];
-    Fragments rights[kStepSlices];
-    const auto add = [&](int slice) { sums.add_product<T>(lefts[slice], rights[slice]); };
+    typename Sums::Left lefts[kStepSlices];
+    typename Sums::Right rights[kStepSlices];
+    const bool multiplies = sides.warp_multiplies();
+    const auto add = [&](int slice) {
+      if (multiplies) sums.template add_product<T>(lefts[slice], rights[slice]);
+    };
     const auto read = [&](int slice) {
-      const int left_box = left_box_of_warp() * kBoxVectors;
-      const int right_box = right_box_of_warp() * kBoxVectors;
-      lefts[slice].load<Side::kLeft, A::kContiguous>(stages[current].left + left_box, slice);
-      rights[slice].load<Side::kRight, B::kContiguous>(stages[current].right + right_box, slice);
+      if (!multiplies) return;
+      const int own_left = half_of_warp() * Shape::kWarpLines * kOutputVectors;
+      const int own_right = box_of_warp() * kBoxVectors;
+      const Stage<Shape>& stage = stages[current];
+      lefts[slice].template load<Side::kLeft, A::kContiguous>(stage.left + own_left, slice);
+      rights[slice].template load<Side::kRight, B::kContiguous>(stage.right + own_right, slice);
     };
 
 #pragma unroll 1
     for (int slot = 0; slot < kStages - 1; ++slot) fill(stages[slot]);
     const int steps = ceil_div(sides.tile.depth, kStepDepth);
-    if constexpr (std::is_same_v<decltype(right), CopyingLoader<Right>>) {
+    if constexpr (!decltype(right)::kExpands) {
       await_next();
       read(0);
 #pragma unroll 1
@@ -113,7 +131,7 @@ struct Mainloop {
     } else {
       // Codes that wait to be expanded take the registers of a second slice. Instead the two warps
       // that share a scheduler work in opposite order: one expands while the other multiplies.
-      const bool fills_first = warp_index() < kWarps / 2;
+      const bool fills_first = Shape::kIsNarrow || warp_index() < Shape::kWarps / 2;
 #pragma unroll 1
       for (int step = 0;; ++step) {
         constexpr int kBlockSteps = kBlockSize / kStepDepth;
@@ -137,13 +155,15 @@ struct Mainloop {
 // mantissas, the sums are kept in units of the current block's, and converted as each block begins.
 // That takes no second set of sums, cannot overflow, and changes no bit if the scales are powers of
 // two after all.
-template <class A, class B>
+template <class Shape, class A, class B>
 struct BroadcastMainloop {
-  Mainloop<BFloat16, A, B> exponents;
+  using Sums = SumsOf<Shape>;
+
+  Mainloop<Shape, BFloat16, A, B> exponents;
   bool has_mantissas;
 
-  __device__ __forceinline__ void multiply(WarpSums& sums, Stage* stages,
-                                           const TileSides& sides) const {
+  __device__ __forceinline__ void multiply(Sums& sums, Stage<Shape>* stages,
+                                           const TileSides<Shape>& sides) const {
     exponents.multiply(sums, stages, sides, [&](int part, int block) {
       if (!has_mantissas) return;
       // Before the first block and after the last, the unit is 1.
@@ -157,8 +177,8 @@ struct BroadcastMainloop {
         };
         return float2{of(first_output + lane_index()), of(first_output + lane_index() + kWarpSize)};
       };
-      sums.scale(change(exponents.a, sides.left(left_box_of_warp())),
-                 change(exponents.b, sides.right(right_box_of_warp())));
+      sums.scale(change(exponents.a, sides.left(half_of_warp() * Shape::kWarpLines)),
+                 change(exponents.b, sides.right(box_of_warp())));
     });
   }
 };

@@ -1,4 +1,4 @@
-// A warp's 64 x 64 sums, and the instructions that add to them.
+// A warp's sums, of some strips by one box, and the instructions that add to them.
 #pragma once
 
 #include <cstdint>
@@ -10,14 +10,15 @@
 
 namespace moefuse::cuda::sm80 {
 
-// One slice of the depth of a box.
+// One slice of the depth of a box, or of its first outputs.
+template <int kCount>
 struct Fragments {
-  std::uint32_t words[kBoxFragments][4];
+  std::uint32_t words[kCount][4];
 
   template <Side kSide, Contiguous kContiguous>
   __device__ __forceinline__ void load(const Vector* box, int slice) {
 #pragma unroll
-    for (int i = 0; i < kBoxFragments; ++i) {
+    for (int i = 0; i < kCount; ++i) {
       const Vector* row = box + BoxLayout<kContiguous>::fragment_row(kSide, i, slice, lane_index());
       kContiguous == Contiguous::kDepth ? load_fragments(row, words[i])
                                         : load_transposed_fragments(row, words[i]);
@@ -26,8 +27,10 @@ struct Fragments {
 };
 
 // A strip's are laid out as box_sums.cuh says.
+template <int kStrips>
 struct WarpSums {
-  static constexpr int kStrips = kBoxSize / kStripLines;
+  using Left = Fragments<kStrips>;
+  using Right = Fragments<kBoxFragments>;
   static constexpr int kVectors = kBoxSize / kVectorElements;
 
   float strips[kStrips][4 * kVectors];
@@ -35,7 +38,7 @@ struct WarpSums {
   // Each row of MMAs runs back the way that the last one came, so that one operand is always
   // reused.
   template <class T>
-  __device__ __forceinline__ void add_product(const Fragments& left, const Fragments& right) {
+  __device__ __forceinline__ void add_product(const Left& left, const Right& right) {
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
 #pragma unroll

@@ -20,7 +20,7 @@ namespace moefuse::cuda::sm80 {
 
 __device__ __forceinline__ Matrix piece_of(const Matrix& whole, int row, int column, int rows,
                                            int columns) {
-  return {whole.at<std::uint16_t>(row, column), rows, columns, whole.stride};
+  return {whole.at<std::uint16_t>(row, column), rows, columns, whole.stride, nullptr, whole.tokens};
 }
 
 // The batch's rows are the tile's lines.
@@ -30,8 +30,9 @@ struct RowsAsLines {
 
   template <class Own, class T>
   [[nodiscard]] __device__ auto loader(const Tile& tile, int output, int part) const {
-    return CopyingLoader<Own>(piece_of(rows, output, part * tile.depth,
-                                       tile.origin + tile.line_end - output, tile.depth));
+    const Matrix own =
+        rows.row_slice(output, tile.origin + tile.line_end - output, sizeof(std::uint16_t));
+    return LineLoader<Own>(piece_of(own, 0, part * tile.depth, own.rows, tile.depth));
   }
 };
 
@@ -46,6 +47,13 @@ struct RowsAsDepth {
   [[nodiscard]] __device__ auto loader(const Tile& tile, int output, int /*part*/) const {
     return CopyingLoader<Own>(
         piece_of(rows, tile.depth_begin, output, tile.depth, rows.columns - output));
+  }
+};
+
+struct GatheredAsDepth : RowsAsDepth {
+  template <class Own, class T>
+  [[nodiscard]] __device__ auto loader(const Tile& tile, int output, int /*part*/) const {
+    return GatheringLoader<Own>(rows, tile, output);
   }
 };
 
@@ -154,7 +162,7 @@ struct BlocksAsLines : BroadcastBlocks {
           const std::uint8_t* values = block[kColumnwise ? ahead * blocks.stride : ahead].values;
           const auto* scales = reinterpret_cast<const std::uint8_t*>(
               atom + (kColumnwise ? ahead * blocks.width : ahead));
-          // A box begins at a multiple of 64 lines, so its offset adds to that of a row within it.
+          // A box begins at a multiple of 32 lines, so its offset adds to that of a row within it.
           const int in_block = static_cast<int>(column % kBlockSize);
           return ScaledCodes<Mxfp8>::load_if(
               static_cast<int>(column) < depth,

@@ -14,11 +14,11 @@
 
 namespace moefuse::cuda::sm80 {
 
-template <class T>
+template <class Shape, class T>
 class RowGemm {
   template <class B>
-  using On = Mainloop<T, RowsAsLines, B>;
-  using OnBlocks = BroadcastMainloop<BlocksAsLines<false>, BroadcastWeights>;
+  using On = Mainloop<Shape, T, RowsAsLines, B>;
+  using OnBlocks = BroadcastMainloop<Shape, BlocksAsLines<false>, BroadcastWeights>;
   using Mainloops =
       OneOf<On<ExpertWeights<Contiguous::kDepth>>, On<ExpertWeights<Contiguous::kOutput>>,
             On<MicroscaledWeights<Mxfp8, Contiguous::kDepth>>,
@@ -35,7 +35,7 @@ class RowGemm {
                ActivationBackwardEpilogue<VectorActivation<T, Functions, true>>...>;
   using Epilogues = decltype(epilogues_for(std::declval<ActivationFunction>()));
 
-  using Schedule = RowSchedule<Padding::kBelow>;
+  using Schedule = std::conditional_t<Shape::kIsNarrow, NarrowSchedule, RowSchedule<Padding::kBelow>>;
 
  public:
   static void run(const Call& call, const RowProduct& product) {
@@ -45,9 +45,9 @@ class RowGemm {
                                   ? ColumnBoxes(w.rows(), gated->activation.layout)
                                   : ColumnBoxes(w.rows());
     const auto* x = std::get_if<Matrix>(&product.x);
-    const Gemm<T, Mainloops, Schedule, Epilogues> gemm{
+    const Gemm<Shape, T, Mainloops, Schedule, Epilogues> gemm{
         std::visit([&](const auto& rows) { return mainloop(call, rows, product.w); }, product.x),
-        {call.plan, boxes.tiles(), w.parts[0].columns()},
+        {call.plan, Shape::kIsNarrow ? boxes.slabs() : boxes.tiles(), w.parts[0].columns()},
         boxes,
         {x != nullptr ? x->amax : nullptr, w.parts[0].stored.amax},
         product.bias,
@@ -93,9 +93,9 @@ class RowGemm {
   }
 };
 
-template <class T>
+template <class Shape, class T>
 void multiply_rows(const Call& call, const RowProduct& product) {
-  RowGemm<T>::run(call, product);
+  RowGemm<Shape, T>::run(call, product);
 }
 
 }  // namespace moefuse::cuda::sm80

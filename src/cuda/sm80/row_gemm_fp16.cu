@@ -2,6 +2,6 @@
 
 namespace moefuse::cuda::sm80 {
 
-template void multiply_rows<Float16>(const Call&, const RowProduct&);
+template void multiply_rows<Wide, Float16>(const Call&, const RowProduct&);
 
 }  // namespace moefuse::cuda::sm80

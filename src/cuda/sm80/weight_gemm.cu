@@ -8,17 +8,22 @@
 namespace moefuse::cuda::sm80 {
 namespace {
 
+template <class T, class A = RowsAsDepth, class B = RowsAsDepth>
+using OnRows = Mainloop<Wide, T, A, B>;
 template <class T>
-using OnRows = Mainloop<T, RowsAsDepth, RowsAsDepth>;
-using OnBlocks = BroadcastMainloop<BlocksAsLines<true>, BlocksAsLines<true>>;
+using GatheringLeft = OnRows<T, GatheredAsDepth, RowsAsDepth>;
+template <class T>
+using GatheringRight = OnRows<T, RowsAsDepth, GatheredAsDepth>;
+using OnBlocks = BroadcastMainloop<Wide, BlocksAsLines<true>, BlocksAsLines<true>>;
+using Mainloops =
+    OneOf<OnRows<BFloat16>, OnRows<Float16>, GatheringLeft<BFloat16>, GatheringLeft<Float16>,
+          GatheringRight<BFloat16>, GatheringRight<Float16>, OnBlocks>;
 
 // One kernel writes every type of gradient. It stores its sums unrounded to shared memory for that,
 // which costs a tile this long little.
-using WeightGemm = Gemm<BFloat16, OneOf<OnRows<BFloat16>, OnRows<Float16>, OnBlocks>,
-                        WeightSchedule, OneOf<AccumulateEpilogue>>;
+using WeightGemm = Gemm<Wide, BFloat16, Mainloops, WeightSchedule, OneOf<AccumulateEpilogue>>;
 
-template <class Loop>
-void multiply_columns(const Call& call, const Loop& mainloop, const WeightGradient& dw,
+void multiply_columns(const Call& call, const Mainloops& mainloop, const WeightGradient& dw,
                       const ProductScale& scale = {}, bool in_runs = false) {
   const ColumnBoxes boxes(dw.matrices.stored.columns);
   const WeightSchedule schedule{call.plan, boxes.tiles(), dw.matrices.stored.rows, dw.accumulate,
@@ -34,10 +39,14 @@ void multiply_columns(const Call& call, const Loop& mainloop, const WeightGradie
 
 void sum_outer_products(const Call& call, const Matrix& dy, const Matrix& x,
                         const WeightGradient& dw, bool in_runs) {
-  const bool swap = dw.matrices.transposed;
+  const RowsAsDepth left{dw.matrices.transposed ? x : dy};
+  const RowsAsDepth right{dw.matrices.transposed ? dy : x};
   visit_element(call.dtype, [&](auto element) {
-    multiply_columns(call, OnRows<decltype(element)>{{swap ? x : dy}, {swap ? dy : x}}, dw,
-                     {dy.amax, x.amax}, in_runs);
+    using T = decltype(element);
+    Mainloops mainloop = OnRows<T>{left, right};
+    if (left.rows.tokens != nullptr) mainloop = GatheringLeft<T>{{left}, right};
+    if (right.rows.tokens != nullptr) mainloop = GatheringRight<T>{left, {right}};
+    multiply_columns(call, mainloop, dw, {dy.amax, x.amax}, in_runs);
   });
 }
 

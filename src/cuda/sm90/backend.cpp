@@ -1,29 +1,43 @@
 #include "cuda/sm90/backend.hpp"
 
-#include "cuda/gpu_backend.hpp"
+#include "cuda/sm80/backend.hpp"
 #include "cuda/sm90/gemms.hpp"
 #include "cuda/sm90/weight_locator.hpp"
 
 namespace moefuse::cuda::sm90 {
 namespace {
 
-class HopperBackend final : public GpuBackend {
+// It leaves to the portable kernels only what streams().
+class HopperBackend final : public sm80::PortableBackend {
  public:
-  using GpuBackend::GpuBackend;
+  using PortableBackend::PortableBackend;
+
+  void take_fp8_scratch(Arena& /*arena*/, int /*output_blocks*/, int /*input_blocks*/) override {}
+  [[nodiscard]] bool quantizes_in_gemms() const override { return true; }
+  [[nodiscard]] bool reads_microscaled_weights() const override { return has_few_rows(); }
+
+  [[nodiscard]] const char* configuration(const Weights& w) const override {
+    return streams(w) ? PortableBackend::configuration(w) : "sm90";
+  }
 
   void linear(const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y) override {
+    if (streams(w)) return PortableBackend::linear(x, w, bias, y);
     sm90::linear(call(), next_counter(), x, located(w), bias, y);
   }
 
   void linear_activation(const Matrix& x, const Weights& w, const Bias& bias,
                          const ScaledActivation& activation, const Matrix& z,
                          const Matrix& h) override {
+    if (streams(w)) return PortableBackend::linear_activation(x, w, bias, activation, z, h);
     sm90::linear_activation(call(), next_counter(), x, located(w), bias, activation, z, h);
   }
 
   void linear_activation_backward(const Matrix& dy, const Weights& w,
                                   const ScaledActivation& activation, const Matrix& z,
                                   const ActivationGradients& gradients) override {
+    if (streams(w)) {
+      return PortableBackend::linear_activation_backward(dy, w, activation, z, gradients);
+    }
     sm90::linear_activation_backward(call(), next_counter(), dy, located(w), activation, z,
                                      gradients);
     finish_dprobs(gradients, w.rows());
@@ -61,6 +75,8 @@ class HopperBackend final : public GpuBackend {
   }
 
  private:
+  [[nodiscard]] bool streams(const Weights& w) const { return w.microscales[0] || has_few_rows(); }
+
   // With its addresses where a WeightLocator wants them.
   [[nodiscard]] Weights located(const Weights& weights) const {
     const bool is_carried = call().plan.experts <= WeightLocator::kMostCarriedAddresses;

@@ -211,11 +211,11 @@ struct SharedStorage {
   StripChannel channels[Mainloop::kSlabBuffers][kMultiplierWarps];
   LoaderRelay relay;
 
-  __device__ void init() {
+  __device__ void init(int loader_arrivals) {
     static_assert(sizeof(SharedStorage) <= std::size_t{227} * 1024, "Hopper's limit for one block");
     tiles.init(kBlockWarps);
     relay.init();
-    ring.init(Mainloop::kLoaderArrivals);
+    ring.init(loader_arrivals);
     for (auto& of_buffer : channels) {
       for (StripChannel& channel : of_buffer) channel.init();
     }

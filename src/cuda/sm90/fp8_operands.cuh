@@ -177,7 +177,7 @@ class ScaledWeights {
     if (lane_index() < kTileBoxes) {
       copy_word(&staged.scales[lane_index()],
                 places.own.scales + step * first_scales_.column_stride);
-      full.arrive_after_words();
+      full.arrive_after_copies();
     }
   }
 

@@ -1,7 +1,7 @@
 // The one kernel behind all six GEMMs of a training step: persistent, in clusters of two blocks,
 // with three kinds of warp that overlap freely.
 //
-//   1 loader       claims tiles, and fills a ring of operand stages by TMA
+//   1 loader       claims tiles, and fills a ring of operand stages by TMA, or by gathering
 //   8 multipliers  run WGMMA, round the product and move on to the next tile
 //   3 finishers    run the epilogue meanwhile, so that the tensor cores never wait for it
 //
@@ -10,8 +10,10 @@
 // A block waits only for the other block of its cluster, so any number of free SMs will do.
 //
 // What depends on the operands' type is a mainloop: the shape of a stage, how the loader fills it
-// (fetch), what the multipliers do with it (multiply), and how shared memory and registers are
-// shared out. One that kLooksAhead calls look_ahead() once in a tile, while its last MMAs run.
+// (load), what the multipliers do with it (multiply), and how shared memory and registers are
+// shared out. load() prepares for a tile, and then calls for_each_step(the bytes that TMA brings to
+// a stage, a function that fills one). A mainloop that kLooksAhead calls look_ahead() once in a
+// tile, while its last MMAs run.
 #pragma once
 
 #include <cstdint>
@@ -64,7 +66,7 @@ __global__ void __cluster_dims__(kPairSize) __launch_bounds__(kBlockThreads, 1)
   // The shuffle shows the compiler that the index is the same in all lanes.
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarpSize, 0);
 
-  if (threadIdx.x == 0) shared.init();
+  if (threadIdx.x == 0) shared.init(gemm.mainloop.loader_arrivals());
   sync_cluster();  // the other block's barriers exist before anyone arrives on them
 
   if (warp < kMultiplierWarps) {

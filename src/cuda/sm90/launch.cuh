@@ -40,6 +40,10 @@ void launch_gemm(const Queue& queue, const Gemm& gemm) {
   launch(gemm_kernel<Gemm>, {blocks, kBlockThreads, sizeof(typename Gemm::Shared)}, queue, gemm);
 }
 
+inline Matrix to_clear(const Call& call, const Matrix& with_spare_rows) {
+  return call.clears_spare_rows ? with_spare_rows : Matrix{};
+}
+
 // epilogue(w[e] x[r] + bias) for every row.
 template <class T, class Epilogue>
 void multiply_rows(const Call& call, int* next_work, const Matrix& x, const Weights& w,
@@ -55,7 +59,7 @@ void multiply_rows(const Call& call, int* next_work, const Matrix& x, const Weig
                                                       boxes,
                                                       bias,
                                                       epilogue,
-                                                      with_spare_rows,
+                                                      to_clear(call, with_spare_rows),
                                                       next_work,
                                                       {x.amax, w.parts[0].stored.amax}});
   };
@@ -77,7 +81,7 @@ void multiply_rows(const Call& call, int* next_work, const Blocks& x, const Weig
   launch_gemm(
       call.queue,
       Gemm<T, Mainloop, Schedule, Epilogue>{
-          {{x}, ScaledWeights(w)}, schedule, boxes, bias, epilogue, with_spare_rows, next_work});
+          {{x}, ScaledWeights(w)}, schedule, boxes, bias, epilogue, to_clear(call, with_spare_rows), next_work});
 }
 
 // epilogue(the sum over an expert's rows of left[r] right[r]^T), which is shaped as dw is stored.

@@ -59,17 +59,18 @@ class Loader {
       const Places places(gemm_.mainloop.b.place(tile, column, part));
       const int steps = steps_of_part(tile);
       const int claim_step = part == parts() - 1 ? larger(0, steps - Mainloop::kClaimAhead) : -1;
-      if constexpr (kTakesTurns) shared_.relay.loaded.wait(turn_.empty_parity());
+      gemm_.mainloop.load(tile, places, part, rank_, [&](int tma_bytes, auto fetch) {
+        if constexpr (kTakesTurns) shared_.relay.loaded.wait(turn_.empty_parity());
 #pragma unroll 1
-      for (int step = 0;; ++step) {
-        if (step == claim_step) have_next_claimed();
-        if (step == steps) break;
-        Barrier& full = shared_.ring.start_filling(position_, Mainloop::kStageBytes);
-        gemm_.mainloop.fetch(shared_.stages[position_.slot()], full, tile, places, part, step,
-                             rank_);
-        __syncwarp();
-        position_.advance();
-      }
+        for (int step = 0;; ++step) {
+          if (step == claim_step) have_next_claimed();
+          if (step == steps) break;
+          Barrier& full = shared_.ring.start_filling(position_, tma_bytes);
+          fetch(shared_.stages[position_.slot()], full, step);
+          __syncwarp();
+          position_.advance();
+        }
+      });
     }
     if (kTakesTurns && elect_one()) shared_.relay.loaded.arrive();
     __syncwarp();

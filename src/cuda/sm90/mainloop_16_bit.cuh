@@ -23,8 +23,6 @@ struct Mainloop16Bit {
   static constexpr int kStepDepth = kBoxSize;
   static constexpr int kNarrowestBoxes = 1;
   static constexpr int kStages = 4;
-  static constexpr int kStageBytes = sizeof(Stage);
-  static constexpr int kLoaderArrivals = 1;
   static constexpr int kSlabBuffers = 1;
   static constexpr int kMultiplierRegisters = 192;
   static constexpr bool kLooksAhead = false;  // a held strip takes the registers for it
@@ -40,21 +38,46 @@ struct Mainloop16Bit {
   A a;
   B b;
 
-  __device__ __forceinline__ void fetch(Stage& stage, Barrier& full, const Tile& tile,
-                                        const Places<Place>& places, int part, int step,
-                                        int rank) const {
-    if (!elect_one()) return;
-    const int depth = step * kStepDepth;
+  [[nodiscard]] __device__ int loader_arrivals() const {
+    return a.is_gathered() || b.is_gathered() ? 1 + kWarpSize : 1;
+  }
+
+  template <class Steps>
+  __device__ __forceinline__ void load(const Tile& tile, const Places<Place>& places, int part,
+                                       int rank, Steps for_each_step) const {
+    const auto load_left = [&](Stage& stage, Barrier& full, int step) {
+      const int depth = part * tile.depth + step * kStepDepth;
 #pragma unroll
-    for (int box = 0; box < kMultiplierGroups; ++box) {
-      load_box(&stage.a[box], a.map, a.locate(tile, box * kBoxSize, part * tile.depth + depth),
-               full);
-    }
+      for (int box = 0; box < kMultiplierGroups; ++box) {
+        load_box(&stage.a[box], a.map, a.locate(tile, box * kBoxSize, depth), full);
+      }
+    };
+    const auto load_right = [&](Stage& stage, Barrier& full, int step) {
 #pragma unroll
-    for (int box = 0; box < kTileBoxes; ++box) {
-      load_right_box(&stage.b[box], b.map, b.locate(tile, places.of_box[box], depth), full,
-                     tile.shares_boxes, box % kPairSize == rank);
+      for (int box = 0; box < kTileBoxes; ++box) {
+        load_right_box(&stage.b[box], b.map, b.locate(tile, places.of_box[box], step * kStepDepth),
+                       full, tile.shares_boxes, box % kPairSize == rank);
+      }
+    };
+    const auto gather_beside = [&](auto gather, auto gathered_boxes, auto load_other) {
+      constexpr int kOtherBytes = sizeof(Stage) - sizeof(Stage{}.*gathered_boxes);
+      for_each_step(kOtherBytes, [&](Stage& stage, Barrier& full, int step) {
+        if (elect_one()) load_other(stage, full, step);
+        __syncwarp();
+        gather.copy(stage.*gathered_boxes);
+        full.arrive_after_copies();
+      });
+    };
+
+    if (a.is_gathered()) return gather_beside(a.gather(tile, part), &Stage::a, load_right);
+    if constexpr (B::kMayBeGathered) {
+      if (b.is_gathered()) return gather_beside(b.gather(tile, part), &Stage::b, load_left);
     }
+    for_each_step(sizeof(Stage), [&](Stage& stage, Barrier& full, int step) {
+      if (!elect_one()) return;
+      load_left(stage, full, step);
+      load_right(stage, full, step);
+    });
   }
 
   static __device__ void begin(int /*warp*/) {}
@@ -70,6 +93,9 @@ struct Mainloop16Bit {
     for (int step = 0; step < steps; ++step) {
       const Stage& stage = shared.stages[position.slot()];
       shared.ring.wait_until_full(position);
+#ifdef FENCE
+      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
       open_mma_group();
 #pragma unroll
       for (int slice = 0; slice < kBoxSlices; ++slice) {

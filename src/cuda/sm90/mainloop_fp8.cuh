@@ -33,8 +33,6 @@ struct MainloopFp8 {
   static constexpr int kStepDepth = kBlockSize;
   static constexpr int kNarrowestBoxes = kSlabBoxes;
   static constexpr int kStages = 3;  // a fourth would leave the registers a slab to hold
-  static constexpr int kStageBytes = sizeof(Block) + B::kStageBytes;
-  static constexpr int kLoaderArrivals = B::kLoaderArrivals;
   static constexpr int kSlabBuffers = kTileSlabs;
   static constexpr int kMultiplierRegisters = 224;
   static constexpr bool kLooksAhead = true;
@@ -49,13 +47,17 @@ struct MainloopFp8 {
   A a;
   B b;
 
-  __device__ __forceinline__ void fetch(Stage& stage, Barrier& full, const Tile& tile,
-                                        const Places<Place>& places, int part, int step,
-                                        int rank) const {
-    if constexpr (!B::kHasManyScales) b.fetch_scales(stage.b, full, places, step);
-    if (!elect_one()) return;
-    b.fetch(stage.b, full, tile, places, step, rank);
-    load_array(&stage.a, a.left_block(tile, part * blocks_in(tile.depth) + step), full);
+  static __device__ int loader_arrivals() { return B::kLoaderArrivals; }
+
+  template <class Steps>
+  __device__ __forceinline__ void load(const Tile& tile, const Places<Place>& places, int part,
+                                       int rank, Steps for_each_step) const {
+    for_each_step(sizeof(Block) + B::kStageBytes, [&](Stage& stage, Barrier& full, int step) {
+      if constexpr (!B::kHasManyScales) b.fetch_scales(stage.b, full, places, step);
+      if (!elect_one()) return;
+      b.fetch(stage.b, full, tile, places, step, rank);
+      load_array(&stage.a, a.left_block(tile, part * blocks_in(tile.depth) + step), full);
+    });
   }
 
   static __device__ void begin(int warp) {

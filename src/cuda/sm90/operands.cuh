@@ -7,6 +7,8 @@
 // base + offset. TMA checks each on its own, and fills with zeros where the offset is negative. A
 // piece with n rows too few starts at offset -n: zeros first, then its rows, ending on its last
 // one. One immutable map thus clips at any row, for any counts.
+//
+// An operand that is_gathered() has no map, and gives a gather() instead.
 #pragma once
 
 #include <cuda.h>
@@ -14,6 +16,7 @@
 
 #include "core/integers.hpp"
 #include "core/views.hpp"
+#include "cuda/sm90/gathers.cuh"
 #include "cuda/sm90/ptx.cuh"
 #include "cuda/sm90/tensor_map.hpp"
 #include "cuda/sm90/weight_locator.hpp"
@@ -46,12 +49,24 @@ __device__ __forceinline__ void load_right_box(Box* box, const CUtensorMap& map,
   }
 }
 
-// The batch's rows are the tile's lines.
-struct RowsAsLines {
-  static constexpr Contiguous kContiguous = Contiguous::kDepth;
+struct BatchRows {
+  static constexpr bool kMayBeGathered = true;
   CUtensorMap map;
+  Matrix rows;
 
-  explicit RowsAsLines(const Matrix& rows) : map(map_batch(rows)) {}
+  explicit BatchRows(const Matrix& source) : map(map_batch(source)), rows(source) {}
+
+  [[nodiscard]] __device__ bool is_gathered() const { return rows.tokens != nullptr; }
+};
+
+// The batch's rows are the tile's lines.
+struct RowsAsLines : BatchRows {
+  static constexpr Contiguous kContiguous = Contiguous::kDepth;
+  using BatchRows::BatchRows;
+
+  [[nodiscard]] __device__ LineGather gather(const Tile& tile, int part) const {
+    return {rows, tile, part * tile.depth};
+  }
 
   static __device__ int3 locate(const Tile& tile, int line, int depth) {
     return {depth, line - tile.line_begin, tile.origin + tile.line_begin};
@@ -59,12 +74,14 @@ struct RowsAsLines {
 };
 
 // The batch's rows are summed over. Both operands put a short step's zeros in the same place.
-struct RowsAsDepth {
+struct RowsAsDepth : BatchRows {
   using Place = int;
   static constexpr Contiguous kContiguous = Contiguous::kOutput;
-  CUtensorMap map;
+  using BatchRows::BatchRows;
 
-  explicit RowsAsDepth(const Matrix& rows) : map(map_batch(rows)) {}
+  [[nodiscard]] __device__ DepthGather<kTileBoxes> gather(const Tile& tile, int /*part*/) const {
+    return {rows, tile, tile.first_box * kBoxSize};
+  }
 
   static __device__ int depth_parts() { return 1; }
   static __device__ int place(const Tile& /*tile*/, int column, int /*part*/) { return column; }
@@ -78,6 +95,11 @@ struct RowsAsDepth {
 struct RowsAsDepthOfLines : RowsAsDepth {
   using RowsAsDepth::RowsAsDepth;
 
+  [[nodiscard]] __device__ DepthGather<kTileLines / kBoxSize> gather(const Tile& tile,
+                                                                     int /*part*/) const {
+    return {rows, tile, tile.origin};
+  }
+
   static __device__ int3 locate(const Tile& tile, int line, int depth) {
     return RowsAsDepth::locate(tile, tile.origin + line, depth);
   }
@@ -89,6 +111,7 @@ template <Contiguous kLayout>
 struct ExpertWeights {
   using Place = WeightPlace;
   static constexpr Contiguous kContiguous = kLayout;
+  static constexpr bool kMayBeGathered = false;
   CUtensorMap map{};
   WeightLocator locator;
   int parts_side_by_side;
@@ -98,6 +121,7 @@ struct ExpertWeights {
     map = map_experts(locator.base(), weights.parts[0].stored);
   }
 
+  static __device__ bool is_gathered() { return false; }
   [[nodiscard]] __device__ int depth_parts() const { return parts_side_by_side; }
   [[nodiscard]] __device__ WeightPlace place(const Tile& tile, int column, int part) const {
     return locator.place(tile.expert, column, part);

@@ -70,8 +70,8 @@ class Barrier {
                  : "memory");
   }
 
-  // Arrives once this thread's earlier copy_word() calls have landed.
-  __device__ void arrive_after_words() {
+  // Arrives once this thread's earlier cp.async copies, of words or vectors, have landed.
+  __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address_of(this))
                  : "memory");
   }

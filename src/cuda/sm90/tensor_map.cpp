@@ -47,7 +47,7 @@ CUtensorMap encode(void* data, int columns, std::initializer_list<Dimension> out
 }  // namespace
 
 CUtensorMap map_batch(const Matrix& rows) {
-  if (!rows) return {};  // an empty batch has no valid map, and no tile loads from it
+  if (!rows || rows.tokens != nullptr) return {};  // neither has a valid map, or needs one
   const std::int64_t row_bytes = rows.stride * kElementBytes;
   return encode(rows.data, rows.columns, {{kTileLines, row_bytes}, {rows.rows, row_bytes}});
 }

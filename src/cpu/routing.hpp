@@ -1,0 +1,19 @@
+// The steps of layers/backend.hpp between tokens and rows.
+#pragma once
+
+#include <vector>
+
+#include "core/views.hpp"
+#include "cpu/call.hpp"
+#include "layers/routing.hpp"
+
+namespace moefuse::cpu {
+
+// Returns each expert's count.
+std::vector<int> sort_slots(const Routing& routing, int experts);
+
+void combine(const Call& call, const Routing& routing, const Matrix& rows, const Matrix& y);
+
+void unsort(const Routing& routing, const float* first, const float* second, const SlotValues& out);
+
+}  // namespace moefuse::cpu

@@ -1,0 +1,248 @@
+// The assertions here check the caller's input, and belong in every build.
+#undef NDEBUG
+
+#include "cuda/routing.hpp"
+
+#include <algorithm>
+#include <cassert>
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+
+#include "core/integers.hpp"
+#include "cuda/dispatch.cuh"
+#include "cuda/vector.cuh"
+
+namespace moefuse::cuda {
+namespace {
+
+constexpr int kMostSortWarps = 32;
+constexpr int kSortSharedInts = 48 * 1024 / sizeof(int);  // what a kernel gets without asking
+
+// Each warp has a table of the experts in shared memory, and the thread block has one more.
+int sort_warps(int experts) { return smaller(kMostSortWarps, kSortSharedInts / experts - 1); }
+static_assert(kSortSharedInts / kMaxExperts > 1);
+
+// One thread block's part in the sort. Its warps take consecutive runs of its chunk.
+class ChunkSorter {
+ public:
+  __device__ ChunkSorter(const SlotSort& sort, const Slots& slots) : sort_(sort), slots_(slots) {
+    const int run = round_up(ceil_div(slots.count(), sort.chunks * warps()), kWarpSize);
+    begin_ = (chunk() * warps() + warp_index()) * run;
+    end_ = smaller(begin_ + run, slots.count());
+  }
+
+  // Leaves each warp's counts in its table.
+  __device__ void count() const {
+    int* counts = table(warp_index());
+    for (int expert = lane_index(); expert < sort_.experts; expert += kWarpSize) counts[expert] = 0;
+    __syncwarp();
+#pragma unroll 4
+    for (int slot = begin_ + lane_index(); slot < end_; slot += kWarpSize) {
+      if (const int expert = expert_of(slot); expert >= 0) atomicAdd(&counts[expert], 1);
+    }
+    __syncthreads();
+  }
+
+  __device__ void publish_counts() const {
+    for_each_expert([&](int expert) {
+      int sum = 0;
+      for (int warp = 0; warp < warps(); ++warp) sum += table(warp)[expert];
+      sort_.chunk_counts[chunk() * sort_.experts + expert] = sum;
+    });
+  }
+
+  // Turns a warp's count of an expert's slots into how many of them precede its own, and leaves the
+  // expert's total in the block's table.
+  __device__ void count_earlier() const {
+    for_each_expert([&](int expert) {
+      int earlier = 0;
+      int later = 0;
+#pragma unroll 16
+      for (int other = 0; other < sort_.chunks; ++other) {
+        const int count = other != chunk() ? sort_.chunk_counts[other * sort_.experts + expert] : 0;
+        (other < chunk() ? earlier : later) += count;
+      }
+      for (int warp = 0; warp < warps(); ++warp) {
+        const int own = table(warp)[expert];
+        table(warp)[expert] = earlier;
+        earlier += own;
+      }
+      table(warps())[expert] = earlier + later;
+      if (chunk() == 0) sort_.counts[expert] = earlier + later;
+    });
+    __syncthreads();
+  }
+
+  // Turns those totals into each expert's first row.
+  __device__ void find_first_rows() const {
+    if (warp_index() == 0) {
+      int* totals = table(warps());
+      for (int first = 0, earlier = 0; first < sort_.experts; first += kWarpSize) {
+        const int expert = first + lane_index();
+        const int own = expert < sort_.experts ? totals[expert] : 0;
+        const int through_own = earlier + sum_through_lane(own);
+        if (expert < sort_.experts) totals[expert] = through_own - own;
+        earlier = from_lane(through_own, kWarpSize - 1);
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ void place(const Routing& routing) const {
+    int* earlier = table(warp_index());
+    for (int first = begin_; first < end_; first += kWarpSize) {
+      const int slot = first + lane_index();
+      const int expert = slot < end_ ? expert_of(slot) : -1;
+      const unsigned alike = __match_any_sync(kAllLanes, expert);
+      const int rank = __popc(alike & ((1U << lane_index()) - 1));
+      const int row = expert >= 0 ? table(warps())[expert] + earlier[expert] + rank : kSkippedSlot;
+      __syncwarp();
+      if (expert >= 0 && rank == 0) earlier[expert] += __popc(alike);
+      __syncwarp();
+      if (slot < end_) routing.place(slot, slot / slots_.top_k, slot % slots_.top_k, row);
+    }
+  }
+
+ private:
+  static __device__ int chunk() { return static_cast<int>(blockIdx.x); }
+  static __device__ int warps() { return static_cast<int>(blockDim.x / kWarpSize); }
+
+  static __device__ int sum_through_lane(int value) {
+#pragma unroll
+    for (int distance = 1; distance < kWarpSize; distance *= 2) {
+      const int below = __shfl_up_sync(kAllLanes, value, distance);
+      if (lane_index() >= distance) value += below;
+    }
+    return value;
+  }
+
+  [[nodiscard]] __device__ int* table(int index) const {
+    extern __shared__ int tables[];
+    return &tables[std::ptrdiff_t{index} * sort_.experts];
+  }
+
+  template <class Body>
+  __device__ void for_each_expert(Body body) const {
+    for (auto expert = static_cast<int>(threadIdx.x); expert < sort_.experts;
+         expert += warps() * kWarpSize) {
+      body(expert);
+    }
+  }
+
+  // Negative if the slot is skipped.
+  [[nodiscard]] __device__ int expert_of(int slot) const {
+    const int token = slot / slots_.top_k;
+    const int k = slot % slots_.top_k;
+    const long long id = slots_.expert_ids.integer(token, k);
+    if (!is_valid_id(id, sort_.experts)) refuse(token, k, id, sort_.experts);
+    return names_expert(id, sort_.experts) ? static_cast<int>(id) : -1;
+  }
+
+  static __device__ void refuse(int token, int k, long long id, int experts) {
+    printf("moefuse: expert_ids[%d, %d]: expected 0 to %d, or -1 or %d to skip the slot, got %lld\n",
+           token, k, experts - 1, experts, id);
+    assert(is_valid_id(id, experts));
+  }
+
+  const SlotSort& sort_;
+  const Slots& slots_;
+  int begin_;
+  int end_;
+};
+
+__global__ void __launch_bounds__(kMostSortWarps* kWarpSize, 1)
+    count_slots_kernel(const __grid_constant__ SlotSort sort, const __grid_constant__ Slots slots) {
+  const ChunkSorter sorter(sort, slots);
+  sorter.count();
+  sorter.publish_counts();
+}
+
+// It counts its own chunk again, so a single chunk needs no other kernel.
+__global__ void __launch_bounds__(kMostSortWarps* kWarpSize, 1)
+    place_slots_kernel(const __grid_constant__ SlotSort sort,
+                       const __grid_constant__ Routing routing) {
+  const ChunkSorter sorter(sort, routing.slots);
+  sorter.count();
+  sorter.count_earlier();
+  sorter.find_first_rows();
+  sorter.place(routing);
+}
+
+constexpr int kThreads = 256;
+
+// A thread sums one vector of a token, with the loads of several slots in flight.
+template <class T>
+__global__ void combine_kernel(const int* row_of_slot, int top_k, Matrix rows, Matrix y) {
+  constexpr int kSlotsAtOnce = 4;
+  const std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int vectors = y.columns / kVectorElements;
+  if (index >= std::int64_t{y.rows} * vectors) return;
+  const auto token = static_cast<int>(index / vectors);
+  const int column = static_cast<int>(index - std::int64_t{token} * vectors) * kVectorElements;
+
+  Floats sums{};
+  for (int first = 0; first < top_k; first += kSlotsAtOnce) {
+    int own_rows[kSlotsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kSlotsAtOnce; ++i) {
+      own_rows[i] = first + i < top_k ? row_of_slot[token * top_k + first + i] : kSkippedSlot;
+    }
+    Vector terms[kSlotsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kSlotsAtOnce; ++i) {
+      terms[i] = load_once_if(own_rows[i] != kSkippedSlot, vector_at(rows, own_rows[i], column));
+    }
+#pragma unroll
+    for (const Vector& term : terms) {
+      const Floats values = unpack<T>(term);
+#pragma unroll
+      for (int i = 0; i < kVectorElements; ++i) sums[i] += values[i];
+    }
+  }
+  *vector_at(y, token, column) = pack<T>(sums);
+}
+
+__global__ void unsort_kernel(Routing routing, const float* first, const float* second,
+                              SlotValues out) {
+  const auto slot = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+  if (slot < routing.slots.count()) routing.unsort(slot, first, second, out);
+}
+
+}  // namespace
+
+SlotSort SlotSort::take(Arena& arena, const Batch& batch) {
+  // Every chunk reads the counts of all others, and every lane takes its slots one after the other.
+  constexpr int kMostChunks = 64;
+  constexpr int kLeastLaneSlots = 2;
+  const int experts = batch.counts.experts;
+  const int least_slots = kLeastLaneSlots * kWarpSize * sort_warps(experts);
+  const int chunks = std::clamp(ceil_div(batch.rows, least_slots), 1, kMostChunks);
+  return {experts, chunks, arena.take<int>(experts),
+          arena.take<int>(static_cast<std::size_t>(chunks) * experts)};
+}
+
+void sort_slots(const Queue& queue, const SlotSort& sort, const Routing& routing) {
+  const int warps = sort_warps(sort.experts);
+  const LaunchShape shape{dim3(sort.chunks), warps * kWarpSize,
+                          sizeof(int) * (warps + 1) * sort.experts};
+  if (sort.chunks > 1) launch(count_slots_kernel, shape, queue, sort, routing.slots);
+  launch(place_slots_kernel, shape, queue, sort, routing);
+}
+
+void combine(const Call& call, const Routing& routing, const Matrix& rows, const Matrix& y) {
+  const std::int64_t vectors = std::int64_t{y.rows} * (y.columns / kVectorElements);
+  const dim3 blocks(static_cast<unsigned>(ceil_div(vectors, std::int64_t{kThreads})));
+  visit_element(call.dtype, [&](auto element) {
+    launch(combine_kernel<decltype(element)>, {blocks, kThreads}, call.queue, routing.row_of_slot,
+           routing.slots.top_k, rows, y);
+  });
+}
+
+void unsort(const Call& call, const Routing& routing, const float* first, const float* second,
+            const SlotValues& out) {
+  launch(unsort_kernel, {dim3(ceil_div(call.rows, kThreads)), kThreads}, call.queue, routing, first,
+         second, out);
+}
+
+}  // namespace moefuse::cuda

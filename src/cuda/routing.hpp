@@ -1,0 +1,29 @@
+// The steps of layers/backend.hpp between tokens and rows. They suit any GPU.
+#pragma once
+
+#include "core/arena.hpp"
+#include "core/views.hpp"
+#include "cuda/call.hpp"
+#include "layers/routing.hpp"
+
+namespace moefuse::cuda {
+
+// A stable counting sort. Each thread block takes a chunk of consecutive slots.
+struct SlotSort {
+  int experts = 0;
+  int chunks = 0;
+  int* counts = nullptr;        // [experts], its result beside the routing
+  int* chunk_counts = nullptr;  // [chunks, experts]
+
+  static SlotSort take(Arena& arena, const Batch& batch);
+};
+
+// A bad id ends in a device assertion before anything is written by it.
+void sort_slots(const Queue& queue, const SlotSort& sort, const Routing& routing);
+
+void combine(const Call& call, const Routing& routing, const Matrix& rows, const Matrix& y);
+
+void unsort(const Call& call, const Routing& routing, const float* first, const float* second,
+            const SlotValues& out);
+
+}  // namespace moefuse::cuda

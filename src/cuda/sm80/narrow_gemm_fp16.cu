@@ -1,0 +1,7 @@
+#include "cuda/sm80/row_gemm.cuh"
+
+namespace moefuse::cuda::sm80 {
+
+template void multiply_rows<Narrow, Float16>(const Call&, const RowProduct&);
+
+}  // namespace moefuse::cuda::sm80
