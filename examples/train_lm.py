@@ -23,18 +23,26 @@ BYTE_VALUES = 256
 BALANCE_WEIGHT = 0.01
 RECIPES = {"fp8": moefuse.FP8Block(), "mxfp8": moefuse.MXFP8(), "nvfp4": moefuse.NVFP4()}
 
-# (x, w1, w2, counts, probs) -> y, for rows sorted by expert.
-Experts = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+
+class PlainMoE(moefuse.MoE):
+    """What moefuse.MoE computes, from the same parameters, as a loop over experts."""
+
+    def forward(self, x: Tensor, *, return_router: bool) -> moefuse.MoEOutput:
+        logits = self.router(x).float()
+        scores = logits.softmax(dim=-1)
+        probs, expert_ids = scores.topk(self.top_k)
+        y, imbalance = torch.zeros_like(x), 0
+        for expert, (first, second) in enumerate(zip(self.w1, self.w2, strict=True)):
+            is_chosen = expert_ids == expert
+            tokens = is_chosen.any(dim=-1)
+            gate, up = F.linear(x[tokens], first).chunk(2, dim=-1)
+            y[tokens] += F.linear(F.silu(gate) * up * probs[is_chosen][:, None], second)
+            imbalance += len(self.w1) * is_chosen.float().mean() * scores[..., expert].mean()
+        return moefuse.MoEOutput(y, logits, imbalance)
 
 
-def plain_experts(x: Tensor, w1: Tensor, w2: Tensor, counts: Tensor, probs: Tensor) -> Tensor:
-    """What moefuse.grouped_mlp replaces."""
-    sizes = counts.tolist()
-    outputs = []
-    for rows, scale, first, second in zip(x.split(sizes), probs.split(sizes), w1, w2, strict=True):
-        gate, up = F.linear(rows, first).chunk(2, dim=-1)
-        outputs.append(F.linear(F.silu(gate) * up * scale[:, None], second))
-    return torch.cat(outputs)
+# (hidden_size, expert_size, num_experts, top_k) -> a layer.
+Experts = Callable[[int, int, int, int], moefuse.MoE]
 
 
 @dataclass(frozen=True)
@@ -49,31 +57,6 @@ class Size:
     batch: int = 16
 
 
-class Mixture(nn.Module):
-    def __init__(self, size: Size, experts: Experts) -> None:
-        super().__init__()
-        count, hidden, width = size.experts, size.hidden, size.expert_size
-        self.experts, self.top_k = experts, size.top_k
-        self.router = nn.Linear(hidden, count, bias=False)
-        self.w1 = nn.Parameter(torch.randn(count, 2 * width, hidden) * hidden**-0.5)
-        self.w2 = nn.Parameter(torch.randn(count, hidden, width) * width**-0.5)
-
-    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """From [T, H] to [T, H], and a loss that keeps the experts evenly busy."""
-        scores = self.router(tokens).float().softmax(dim=-1)
-        probs, expert_ids = (part.flatten() for part in scores.topk(self.top_k))
-
-        # One row for each of a token's experts, sorted by expert. The counts stay on the device.
-        order = expert_ids.argsort(stable=True)
-        counts = expert_ids.new_zeros(len(self.w1))
-        counts.scatter_add_(0, expert_ids, torch.ones_like(expert_ids))
-        rows = self.experts(tokens[order // self.top_k], self.w1, self.w2, counts, probs[order])
-
-        mixed = rows[order.argsort()].unflatten(0, (-1, self.top_k)).sum(dim=1)
-        imbalance = len(counts) * (counts / len(order) * scores.mean(dim=0)).sum()
-        return mixed, imbalance
-
-
 class Block(nn.Module):
     def __init__(self, size: Size, experts: Experts) -> None:
         super().__init__()
@@ -81,14 +64,14 @@ class Block(nn.Module):
         self.attention_norm, self.mixture_norm = nn.RMSNorm(size.hidden), nn.RMSNorm(size.hidden)
         self.qkv = nn.Linear(size.hidden, 3 * size.hidden, bias=False)
         self.project = nn.Linear(size.hidden, size.hidden, bias=False)
-        self.mixture = Mixture(size, experts)
+        self.mixture = experts(size.hidden, size.expert_size, size.experts, size.top_k)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, self.heads, -1))
         attended = F.scaled_dot_product_attention(*qkv.permute(2, 0, 3, 1, 4), is_causal=True)
         x = x + self.project(attended.transpose(1, 2).flatten(2))
-        mixed, imbalance = self.mixture(self.mixture_norm(x).flatten(0, 1))
-        return x + mixed.view_as(x), imbalance
+        mixed, _logits, imbalance = self.mixture(self.mixture_norm(x), return_router=True)
+        return x + mixed, imbalance
 
 
 class LanguageModel(nn.Module):
@@ -179,11 +162,11 @@ def main() -> None:
     if report.kernels is None:
         parser.error(f"no kernels for {arguments.device}: {report.reason}; try --device cpu")
 
-    field: dict[str, Experts] = {"moefuse": moefuse.grouped_mlp}
+    field: dict[str, Experts] = {"moefuse": moefuse.MoE}
     for name in arguments.recipe:
-        field[name] = partial(moefuse.grouped_mlp, recipe=RECIPES[name])
+        field[name] = partial(moefuse.MoE, recipe=RECIPES[name])
     if arguments.compare:
-        field["pytorch"] = plain_experts
+        field["pytorch"] = PlainMoE
     train(text, size, torch.device(arguments.device), arguments.steps, arguments.lines, field)
 
 

@@ -83,7 +83,9 @@ def draw_tokens(device="cpu", batch=3, length=24):
 
 def loss_and_gradients(model, tokens, forward=None):
     model.zero_grad()
-    loss = (forward or model)(input_ids=tokens, labels=tokens, use_cache=False).loss
+    loss = (model if forward is None else forward)(
+        input_ids=tokens, labels=tokens, use_cache=False
+    ).loss
     loss.backward()
     trained = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return {"loss": loss.detach(), **trained}

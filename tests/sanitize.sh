@@ -11,12 +11,13 @@ for tool; do
   # Hopper's FP8 GEMM reads scales from its operand ring, which arrivals from both blocks of a cluster
   # guard. racecheck reports every reuse of a stage as a race with those reads.
   fp8=(test_fp8.py test_recipes.py test_quantized_weights.py)
-  [[ $tool != racecheck ]] || fp8=()
+  chosen="cuda and not graph"
+  [[ $tool != racecheck ]] || { fp8=(); chosen+=" and not (test_moe and fp8)"; }
   # Host backtraces keep Python frames alive, and autograd then copies the gradients they hold.
   compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=moefuse \
     --show-backtrace device \
-    "${PYTHON:-python3}" -m pytest -q -k "cuda and not graph" -m "not large" \
+    "${PYTHON:-python3}" -m pytest -q -k "$chosen" -m "not large" \
     test_exact.py test_rows.py test_accuracy.py test_determinism.py test_main_grad.py \
     test_weights.py test_quantize.py test_quantize_microscaled.py test_blackwell_layouts.py \
-    test_microscaling.py "${fp8[@]}"
+    test_microscaling.py test_moe.py "${fp8[@]}"
 done

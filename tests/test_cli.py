@@ -106,6 +106,12 @@ def test_bench_times_no_wrong_result(capsys, monkeypatch, factor):
         (["2x8x12x8"], "H to be a multiple of 8"),
         (["5000x1x8x8"], "expected 1 to 4096 experts"),
         (["4096x8x1048576x1048576"], "needs at least"),
+        (["--routed", "8x8x8x8"], "TOKENSxEXPERTSxKxHxF"),
+        (["--routed", "8x2x3x8x8"], "expected K of at most 2"),
+        (["--routed", "--counts", "even"], "--counts: expected only for sorted rows"),
+        (["--tokens", "5"], "--tokens: expected only with --routed"),
+        (["--model", "1", "8x2x1x12x8"], "H to be a multiple of 8"),
+        (["--chart", "no/such/folder.svg"], "--chart: expected an .svg"),
         (["--peers", "compiled"], "--peers: expected some of ['loop', 'no-recipe']"),
     ],
 )

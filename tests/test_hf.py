@@ -46,7 +46,8 @@ def assert_all_close(results, expected, tolerance):
     for name, wanted in expected.items():
         assert (results[name].dtype, results[name].shape) == (wanted.dtype, wanted.shape)
         error = (results[name].double() - wanted.double()).norm()
-        assert error <= tolerance * wanted.double().norm(), name
+        # Some gradients of the other layers all but cancel, and so set no fair scale.
+        assert error <= tolerance * wanted.double().norm().clamp_min(1e-3), name
 
 
 def assert_follows_eager(model, tokens):
@@ -128,7 +129,9 @@ def test_checkpoints_are_unchanged(tmp_path, device, family):
     )
     loaded.save_pretrained(tmp_path / "moefuse")
     for name in ("model.safetensors", "config.json"):
-        assert (tmp_path / "moefuse" / name).read_bytes() == (tmp_path / "eager" / name).read_bytes()
+        assert (tmp_path / "moefuse" / name).read_bytes() == (
+            tmp_path / "eager" / name
+        ).read_bytes()
     with Recorder() as recorder:
         assert loaded.to(device)(tokens).logits.isfinite().all()
     assert recorder.names == ["moe"] * 2
@@ -197,7 +200,10 @@ def test_generate(device, family, cache):
 def test_lora(device, on_experts):
     parameters = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"] if on_experts else None
     config = peft.LoraConfig(
-        r=4, target_modules=["q_proj", "v_proj"], target_parameters=parameters, init_lora_weights=False
+        r=4,
+        target_modules=["q_proj", "v_proj"],
+        target_parameters=parameters,
+        init_lora_weights=False,
     )
     model = peft.get_peft_model(make_model("qwen3_moe", device), config)
     assert_follows_eager(model, draw_tokens(device))

@@ -28,7 +28,7 @@ def make_experts(gate=None, act_fn=F.silu, flags=None, **attributes):
 
     if gate is not None:
         Experts._apply_gate = gate
-    config = types.SimpleNamespace(_experts_implementation="moefuse", limit=3.0)
+    config = transformers.PreTrainedConfig(experts_implementation="moefuse", limit=3.0)
     experts = use_experts_implementation(Experts, **flags or {})(config)
     torch.manual_seed(0)
     first = "gate_up_proj" if experts.has_gate else "up_proj"
@@ -53,7 +53,9 @@ def assert_follows_batched_mm(experts, forward=None):
         return y, *torch.autograd.grad(y.square().sum(), leaves, materialize_grads=True)
 
     expected = results("batched_mm", experts)
-    for ours, wanted in zip(results("moefuse", forward or experts), expected, strict=True):
+    for ours, wanted in zip(
+        results("moefuse", experts if forward is None else forward), expected, strict=True
+    ):
         assert (ours - wanted).norm() <= 1e-5 * wanted.norm()
 
 
@@ -68,7 +70,9 @@ def clamped(self, gate, up):
 
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("is_transposed", [False, True])
-@pytest.mark.parametrize("form", ["halves", "interleaved", "no gate", "unknown", "unknown, no gate"])
+@pytest.mark.parametrize(
+    "form", ["halves", "interleaved", "no gate", "unknown", "unknown, no gate"]
+)
 def test_every_layout(form, is_transposed, has_bias):
     options, expected = {
         "halves": ({}, moefuse.SwiGLU()),
@@ -77,7 +81,11 @@ def test_every_layout(form, is_transposed, has_bias):
         "unknown": ({"act_fn": F.relu}, None),
         "unknown, no gate": ({}, None),
     }[form]
-    flags = {"has_bias": has_bias, "is_transposed": is_transposed, "has_gate": "no gate" not in form}
+    flags = {
+        "has_bias": has_bias,
+        "is_transposed": is_transposed,
+        "has_gate": "no gate" not in form,
+    }
     experts = make_experts(flags=flags, **options)
     assert gate_of(experts) == expected
     assert_follows_batched_mm(experts)
@@ -88,7 +96,8 @@ def test_every_activation_of_transformers(name):
     expected = {
         **dict.fromkeys(["silu", "swish"], moefuse.SwiGLU()),
         **dict.fromkeys(
-            ["gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu_accurate"], moefuse.GeGLU()
+            ["gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new", "gelu_fast", "gelu_accurate"],
+            moefuse.GeGLU(),
         ),
         "quick_gelu": moefuse.ClampedGeGLU(math.inf, 1.702, 0.0),
     }
@@ -131,11 +140,11 @@ def test_the_gates_of_real_models():
         lambda self, gate, up: F.silu(gate) * up.detach(),
         lambda self, gate, up: F.silu(gate) * up * self.gain,
         lambda self, gate, up: F.silu(gate) * up * getattr(self, "gain", 1),
-        lambda self, gate, up: F.silu(gate.clamp(max=self.config.limit)) * up.clamp(-3, 3),
+        lambda self, gate, up: F.silu(gate) * up * (1 + isinstance(self, torch.nn.Module)),
     ],
     ids=[
         *("swapped", "scaled", "far clamp", "one clamp", "mixed columns", "other gradient"),
-        *("parameter", "optional parameter", "config"),
+        *("parameter", "optional parameter", "by class"),
     ],
 )
 def test_what_is_nearly_a_known_gate_is_not_guessed(combine):
@@ -156,6 +165,13 @@ def test_a_gate_that_changes_is_seen_anew():
     assert_follows_batched_mm(experts)
 
 
+def test_a_gate_may_read_the_config():
+    experts = make_experts(lambda self, z: clamped(self.config, z))
+    assert gate_of(experts) == moefuse.ClampedGeGLU(3.0, 1.0, 0.0)
+    experts.config.limit = 5
+    assert gate_of(experts) == moefuse.ClampedGeGLU(5.0, 1.0, 0.0)
+
+
 def test_a_hook_on_the_activation_still_runs():
     experts = make_experts(act_fn=torch.nn.SiLU())
     assert gate_of(experts) == moefuse.SwiGLU()
@@ -174,7 +190,9 @@ def test_compiled_code_is_not_shared_by_other_gates(act_fn, dynamic):
         assert_follows_batched_mm(experts, compiled)
 
 
-@pytest.mark.parametrize("context", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize(
+    "context", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")]
+)
 def test_the_callers_modes_do_not_matter(context):
     experts = make_experts(clamped, limit=2.5)
     with context(), torch.device("meta"):

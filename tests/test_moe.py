@@ -129,7 +129,9 @@ def test_quantized_weights(device, dtype, format, tokens):
 
 
 @pytest.mark.parametrize("format", [None, "fp8_128x128", "mxfp8"])
-@pytest.mark.parametrize("activation", [moefuse.SwiGLU(), moefuse.ClampedGeGLU(interleave=1)], ids=repr)
+@pytest.mark.parametrize(
+    "activation", [moefuse.SwiGLU(), moefuse.ClampedGeGLU(interleave=1)], ids=repr
+)
 def test_a_token_keeps_its_bits_in_any_batch(device, dtype, activation, format):
     """NVFP4 cannot, as its scales come from all of an expert's rows."""
     problem = routed_problem(device, dtype, 400, 6, 2, 1056, 288, activation=activation)
@@ -242,7 +244,8 @@ def test_float32_parameters_under_autocast(device):
 def test_only_x_and_z_are_kept(device, recipe, trained, kept):
     problem = routed_problem(device, torch.bfloat16).under(recipe)
     leaves = {name: problem.tensors[name].detach().requires_grad_() for name in trained}
-    saved = [t for t in problem.forward(**leaves).grad_fn.saved_tensors if t is not None]
+    y = problem.forward(**leaves)
+    saved = [t for t in y.grad_fn.saved_tensors if t is not None]
     others = [problem.expert_ids, *(t for name, t in problem.tensors.items() if name != "x")]
     addresses = {tensor.data_ptr() for tensor in others}
     assert [tuple(t.shape) for t in saved if t.data_ptr() not in addresses] == kept

@@ -318,7 +318,9 @@ class RoutedMlp(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         _keep_z, leaves, settings = ctx.call
         (z, x, *others), *kept = _split(ctx.saved_tensors, (6, *ctx.kept_sizes))
-        (_call, needs_dx, _ids, *needs_others), *by_leaf = _split(ctx.needs_input_grad, (6, *leaves))
+        (_call, needs_dx, _ids, *needs_others), *by_leaf = _split(
+            ctx.needs_input_grad, (6, *leaves)
+        )
         weights = [_Weight(BY_AUTOGRAD, *own) for own in zip(kept, by_leaf, ctx.ranks, strict=True)]
 
         wanted = [needs_dx, *needs_others, *(weight.needs_gradient for weight in weights)]

@@ -63,7 +63,9 @@ class MoE(nn.Module):
         self.activation, self.recipe = activation, recipe
 
         def weights(outputs: int, inputs: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(num_experts, outputs, inputs, device=device, dtype=dtype))
+            return nn.Parameter(
+                torch.empty(num_experts, outputs, inputs, device=device, dtype=dtype)
+            )
 
         self.router = nn.Linear(hidden_size, num_experts, bias=False, device=device, dtype=dtype)
         self.w1 = weights(activation.inputs * expert_size, hidden_size)
@@ -106,7 +108,9 @@ class MoE(nn.Module):
         if not return_router:
             return y
         shares = log_scores.softmax(-1)
-        return MoEOutput(y, logits, _balance_loss(shares if mask is None else shares * mask, expert_ids))
+        return MoEOutput(
+            y, logits, _balance_loss(shares if mask is None else shares * mask, expert_ids)
+        )
 
     def extra_repr(self) -> str:
         experts, hidden, width = self.w2.shape

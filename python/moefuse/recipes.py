@@ -8,6 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from moefuse import _library
+
+_NUMBERS = {tuple(fields): index for index, fields in enumerate(_library.RECIPES)}
+
 
 @dataclass(frozen=True)
 class FP8Block:
@@ -152,7 +156,9 @@ def number(recipe: Recipe | None) -> int:
     if recipe is None:
         return 0
     if isinstance(recipe, FP8Block):
-        return 1 if recipe.power_of_two else 2
-    if isinstance(recipe, MXFP8):
-        return 3
-    return 4 + (0 if recipe.hadamard else 2) + (0 if recipe.stochastic_rounding else 1)
+        fields = _library.FP8_BLOCK, not recipe.power_of_two, False, False
+    elif isinstance(recipe, MXFP8):
+        fields = _library.MXFP8, False, False, False
+    else:
+        fields = _library.NVFP4, False, not recipe.hadamard, not recipe.stochastic_rounding
+    return _NUMBERS[fields]

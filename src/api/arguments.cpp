@@ -116,10 +116,11 @@ LinearArguments::LinearArguments(const moefuse_linear& source)
   experts_.size = read_expert_count(w);
   in_.size = reader_.width(x, 1, "its width");
   out_.size = reader_.width(w, 1, "out");
-  layer_ = {reader_.matrix(x, reader_.rows(), in_),
-            reader_.weights({w, {"w_scales", source.w_scales}, {"w_amax", source.w_amax}}, experts_,
-                            out_, in_),
-            {reader_.matrix(bias, experts_, out_), read_bias_scale(reader_, source.bias_scale, bias)}};
+  layer_ = {
+      reader_.matrix(x, reader_.rows(), in_),
+      reader_.weights({w, {"w_scales", source.w_scales}, {"w_amax", source.w_amax}}, experts_, out_,
+                      in_),
+      {reader_.matrix(bias, experts_, out_), read_bias_scale(reader_, source.bias_scale, bias)}};
   batch_ = reader_.batch(source.counts, experts_);
   batch_.recipe.random_key = reader_.random_key(source.random_key);
   layer_.x_columnwise = reader_.blocks({"x_blocks", source.x_blocks}, experts_, in_.size);

@@ -75,8 +75,7 @@ void require_shape(const Argument& argument, std::initializer_list<Extent> exten
   if (tensor.rank != static_cast<std::int64_t>(extents.size()) ||
       !std::equal(extents.begin(), extents.end(), tensor.shape, matches)) {
     fail(Fault::kValue, argument.name, ": expected shape ",
-         listed(extents.begin(), extents.end(), [](Extent extent) { return extent.name; }),
-         " = ",
+         listed(extents.begin(), extents.end(), [](Extent extent) { return extent.name; }), " = ",
          listed(extents.begin(), extents.end(), [](Extent extent) { return extent.size; }),
          ", got ", shape_of(tensor));
   }

@@ -59,8 +59,12 @@ struct Matrix {
   }
 
   [[nodiscard]] Matrix column_slice(int first, int count, DType dtype) const {
-    return {*this ? static_cast<std::byte*>(data) + first * size_of(dtype) : nullptr, rows, count,
-            stride, amax, tokens};
+    return {*this ? static_cast<std::byte*>(data) + first * size_of(dtype) : nullptr,
+            rows,
+            count,
+            stride,
+            amax,
+            tokens};
   }
 };
 

@@ -79,9 +79,10 @@ void for_each_patch(const Call& call, const ExpertMatrices& tensor, DType dtype,
   const int groups = grouped ? static_cast<int>(call.experts.size()) : tensor.experts;
   for (int expert = 0; expert < groups; ++expert) {
     if (call.is_idle(expert)) continue;
-    const Matrix group = grouped ? tensor.stored.row_slice(call.experts[expert].begin,
-                                                           call.experts[expert].size, size_of(dtype))
-                                 : matrix_of_stack(tensor, dtype, expert);
+    const Matrix group = grouped
+                             ? tensor.stored.row_slice(call.experts[expert].begin,
+                                                       call.experts[expert].size, size_of(dtype))
+                             : matrix_of_stack(tensor, dtype, expert);
     for (const Range rows : split({0, group.rows}, kBlockSize)) {
       bands.push_back({expert, group, rows, {}});
     }

@@ -31,11 +31,13 @@ class StripBias {
         upper_scale_(Strip(tile, first_line, 0).scale_of(lane_index() / 4, bias.scale)),
         lower_scale_(Strip(tile, first_line, 0).scale_of(lane_index() / 4 + 8, bias.scale)) {}
 
-  // `sums` are this lane's 32 in those lines of a box.
-  __device__ __forceinline__ void add_to(float* sums, const ColumnBoxes& boxes, int box) const {
-    const int first_column = boxes.first_column(box) + lane_index() % 4 * 2;
+  // `sums` are this lane's in those lines of a box, or of kColumns of it from `in_box` on.
+  template <int kColumns = kBoxSize>
+  __device__ __forceinline__ void add_to(float* sums, const ColumnBoxes& boxes, int box,
+                                         int in_box = 0) const {
+    const int first_column = boxes.first_column(box) + in_box + lane_index() % 4 * 2;
 #pragma unroll
-    for (int vector = 0; vector < kBoxSize / kVectorElements; ++vector, sums += 4) {
+    for (int vector = 0; vector < kColumns / kVectorElements; ++vector, sums += 4) {
       const int column = first_column + vector * kVectorElements;
       const auto* word = reinterpret_cast<const std::uint32_t*>(values_ + column);
       const float2 pair = unpack_pair<T>(column < boxes.columns() ? __ldg(word) : 0);

@@ -18,8 +18,8 @@ int slabs(int columns) { return ceil_div(columns, kSlabColumns); }
 }  // namespace
 
 GpuBackend::GpuBackend(const Batch& batch, Arena& arena, cudaStream_t stream)
-    : Backend(batch),
-      call_{{batch.device, stream}, batch.dtype, batch.rows, batch.recipe.power_of_two, {}, !batch.is_routed} {
+    : Backend(batch), call_{{batch.device, stream},    batch.dtype, batch.rows,
+                            batch.recipe.power_of_two, {},          !batch.is_routed} {
   const int experts = batch.counts.experts;
   for (void**& table : tables_) table = arena.take<void*>(larger(experts, batch.stacked));
   if (experts == 0) return;

@@ -139,9 +139,13 @@ struct alignas(8) Codes<Mxfp8> {
     return {{four(pairs[0].values, pairs[1].values), four(pairs[2].values, pairs[3].values)}};
   }
 
+  static __device__ __forceinline__ std::uint32_t scale_pair(std::uint8_t scale) {
+    return twice_in_bf16(static_cast<float>(PowerOfTwo{scale}));
+  }
+
   template <class T>
   [[nodiscard]] __device__ __forceinline__ Vector expand(std::uint8_t scale) const {
-    const std::uint32_t pair = twice_in_bf16(static_cast<float>(PowerOfTwo{scale}));
+    const std::uint32_t pair = scale_pair(scale);
     return expand<T>(Vector{pair, pair, pair, pair});
   }
 
@@ -196,7 +200,7 @@ struct Codes<Nvfp4> {
   static __device__ __forceinline__ Vector expansion_of(const SignedPair* pairs, std::uint8_t scale,
                                                         float multiplier,
                                                         const Rounding& rounding) {
-    const std::uint32_t step = twice_in_bf16(static_cast<float>(bit_cast<Float8>(scale)));
+    const std::uint32_t step = scale_pair(scale);
     multiplier = scale == 0 ? 0.0F : multiplier;  // or the values would overflow
     const auto two = [&](int pair) {
       return multiply_pairs(rounding.magnitudes(pairs[pair].values, multiplier, pair),
@@ -205,20 +209,29 @@ struct Codes<Nvfp4> {
     return from_bf16<T>({two(0), two(1), two(2), two(3)});
   }
 
-  // The codes select the two bytes of their BF16 magnitudes from tables.
+  static __device__ __forceinline__ std::uint32_t scale_pair(std::uint8_t scale) {
+    return twice_in_bf16(static_cast<float>(bit_cast<Float8>(scale)));
+  }
+
   template <class T>
   [[nodiscard]] __device__ __forceinline__ Vector expand(std::uint8_t scale) const {
-    const std::uint32_t pair = twice_in_bf16(static_cast<float>(bit_cast<Float8>(scale)));
+    const std::uint32_t pair = scale_pair(scale);
+    return expand<T>(Vector{pair, pair, pair, pair});
+  }
+
+  // The codes select the two bytes of their BF16 magnitudes from tables.
+  template <class T>
+  [[nodiscard]] __device__ __forceinline__ Vector expand(Vector scales) const {
     const std::uint32_t magnitudes = word & 0x77777777U;
-    const auto four = [&](std::uint32_t selectors, std::uint32_t sign_selectors) {
+    const auto four = [&](std::uint32_t selectors, std::uint32_t sign_selectors, uint2 own) {
       const std::uint32_t low = permute(0xc0800000U, 0xc0804000U, selectors);
       const std::uint32_t high = permute(0x3f3f3f00U, 0x40404040U, selectors) |
                                  (permute(word << 4, word, sign_selectors) & 0x80808080U);
-      return uint2{multiply_pairs(permute(low, high, 0x5140), pair),
-                   multiply_pairs(permute(low, high, 0x7362), pair)};
+      return uint2{multiply_pairs(permute(low, high, 0x5140), own.x),
+                   multiply_pairs(permute(low, high, 0x7362), own.y)};
     };
-    const uint2 first = four(magnitudes, 0x5140);
-    const uint2 second = four(magnitudes >> 16, 0x7362);
+    const uint2 first = four(magnitudes, 0x5140, {scales.x, scales.y});
+    const uint2 second = four(magnitudes >> 16, 0x7362, {scales.z, scales.w});
     return from_bf16<T>({first.x, first.y, second.x, second.y});
   }
 };

@@ -140,8 +140,9 @@ class ChunkSorter {
   }
 
   static __device__ void refuse(int token, int k, long long id, int experts) {
-    printf("moefuse: expert_ids[%d, %d]: expected 0 to %d, or -1 or %d to skip the slot, got %lld\n",
-           token, k, experts - 1, experts, id);
+    printf(
+        "moefuse: expert_ids[%d, %d]: expected 0 to %d, or -1 or %d to skip the slot, got %lld\n",
+        token, k, experts - 1, experts, id);
     assert(is_valid_id(id, experts));
   }
 

@@ -36,6 +36,46 @@ struct StoreEpilogue {
   }
 };
 
+// The same for the transpose of a weight gradient: a strip's 16 lines become 32 bytes of each of
+// 128 rows. L2 joins them to those of the other strips.
+struct TransposingStoreEpilogue {
+  using Strips = RoundedStrips;
+
+  ExpertMatrices out;
+
+  __device__ void prefetch(const Strip& /*strip*/) const {}
+
+  // Of the four lanes that ldmatrix gives a column, each gets half of the lines of it or of the one
+  // four vectors on. So each names a line and a vector for one of those lanes.
+  __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product) const {
+    const auto first_line = [](int of_four) { return of_four % 2 * kVectorElements; };
+    const auto first_vector = [](int of_four) { return of_four / 2 * 4; };
+    const int served = lane_index() % 8 / 2;
+    const Vector* named = &product.vectors[first_line(served) + lane_index() / 8 * 2 +
+                                           lane_index() % 2][first_vector(served)];
+
+    const Matrix matrix = out.stored_by<std::uint16_t>(strip.expert);
+    const int line = first_line(lane_index() % 4);
+    const int row = strip.slab * kSlabColumns + first_vector(lane_index() % 4) * kVectorElements +
+                    lane_index() / 4;
+    const int rows = strip.has_line(line) ? matrix.rows - row : 0;
+    Vector* first = in_global(vector_at(matrix, row, strip.origin + line));
+    Vector values[kStripVectors / 2];
+#pragma unroll
+    for (int pass = 0; pass < kStripVectors / 2; ++pass) {
+      load_transposed_fragments(named + vector_of(pass), &values[pass].x);
+    }
+#pragma unroll
+    for (int pass = 0; pass < kStripVectors / 2; ++pass) {
+      const int below = vector_of(pass) * kVectorElements;
+      if (below < rows) *rows_below<std::uint16_t>(first, below, matrix) = values[pass];
+    }
+  }
+
+ private:
+  static __device__ constexpr int vector_of(int pass) { return pass / 4 * 8 + pass % 4; }
+};
+
 // A weight gradient that is added to what is there, or is not of the compute type. Either way its
 // sums must arrive unrounded. A lane has four columns.
 struct AccumulateEpilogue {

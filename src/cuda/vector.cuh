@@ -130,16 +130,19 @@ __device__ __forceinline__ T* in_global(T* pointer) {
   return pointer;
 }
 
-// In one instruction, as a stride fits 32 bits: for up to 16-bit values, even in bytes.
+// In one instruction, as a stride fits 32 bits: for up to 16-bit values, even in bytes. ptxas makes
+// that of a product and a sum, but three of `mad.wide`.
 template <class T, class Pointee>
 __device__ __forceinline__ Pointee* rows_below(Pointee* first, unsigned rows,
                                                const Matrix& matrix) {
+  using Byte = std::conditional_t<std::is_const_v<Pointee>, const char, char>;
   constexpr unsigned kInStride = sizeof(T) < 2 ? 1 : 2;
-  asm("mad.wide.u32 %0, %1, %2, %0;"
-      : "+l"(first)
-      : "r"(static_cast<unsigned>(matrix.stride) * kInStride),
-        "r"(rows * unsigned{sizeof(T) / kInStride}));
-  return first;
+  std::uint64_t bytes;
+  asm("mul.wide.u32 %0, %1, %2;"
+      : "=l"(bytes)
+      : "r"(rows * unsigned{sizeof(T) / kInStride}),
+        "r"(static_cast<unsigned>(matrix.stride) * kInStride));
+  return reinterpret_cast<Pointee*>(reinterpret_cast<Byte*>(first) + bytes);
 }
 
 // For data that a kernel touches once: it is first to leave L2, ahead of the GEMM's operands. The
@@ -211,13 +214,18 @@ __device__ __forceinline__ void start_copy(Vector* shared, const void* source, i
 }
 
 // The same for all of a vector or none. L2 fetches the rest of its line, which a later step wants.
-__device__ __forceinline__ void start_copy_or_clear(Vector* shared, const void* source,
+__device__ __forceinline__ void start_copy_or_clear(SharedAddress target, const void* source,
                                                     bool copies) {
   asm volatile(
       "{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::128B [%0], [%1], 16, p; "
-      "}" ::"r"(address_of(shared)),
+      "}" ::"r"(target),
       "l"(source), "r"(static_cast<int>(copies))
       : "memory");
+}
+
+__device__ __forceinline__ void start_copy_or_clear(Vector* shared, const void* source,
+                                                    bool copies) {
+  start_copy_or_clear(address_of(shared), source, copies);
 }
 
 __device__ __forceinline__ void close_copy_group() {

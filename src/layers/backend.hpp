@@ -67,8 +67,8 @@ struct Quantization {
 // The steps that layers are made of, for one Batch on one device. Below, e is the expert of row r.
 // Sums are FP32, in an order that depends on the shapes and counts alone, and a product is rounded
 // to the compute type once, bias included. No step reads a spare row. Only the two sums over an
-// expert's rows are called for an empty batch. An x or dy may be gathered, but not both in one step.
-// In a batch with experts, the quantizers leave out the weights of those that have no rows.
+// expert's rows are called for an empty batch. An x or dy may be gathered, but not both in one
+// step. In a batch with experts, the quantizers leave out the weights of those that have no rows.
 class Backend {
  public:
   explicit Backend(const Batch& batch) : batch_(batch) {}
@@ -126,7 +126,8 @@ class Backend {
   virtual void activate_backward(const ScaledActivation& activation, const Matrix& z,
                                  const Matrix& dh, const Matrix& dz, const RowScalars& dprobs) = 0;
 
-  // dw[e] becomes, or gains, the sum over its rows of dy[r] x[r]^T.
+  // dw[e] becomes, or gains, the sum over its rows of dy[r] x[r]^T. If either is gathered, dw has
+  // the compute type and is overwritten.
   virtual void sum_outer_products(const Matrix& dy, const Matrix& x, const WeightGradient& dw) = 0;
 
   // out[e] = the sum over its rows of scale[r] * dy[r].

@@ -104,6 +104,55 @@ TEST_F(Interface, LinearStep) {
   for (int expert = 0; expert < kExperts; ++expert) EXPECT_THAT(dw2[expert], Each(counts[expert]));
 }
 
+class Routed : public Interface {
+ protected:
+  static constexpr std::int64_t kTopK = 2;
+
+  Routed() {
+    moe.experts = mlp;
+    moe.experts.counts = moe.experts.probs = {};
+    moe.expert_ids = {ids.data(), MOEFUSE_INT32, MOEFUSE_CPU, 2, {kRows, kTopK}, {kTopK, 1}, nullptr};
+  }
+
+  void expect_routed_refusal(const std::string& message) {
+    EXPECT_EQ(moefuse_moe_forward(&moe, &y.view, &kept.view, &context), MOEFUSE_BAD_VALUE);
+    EXPECT_THAT(moefuse_last_error(), HasSubstr(message));
+    EXPECT_THAT(y.values, Each(IsNan()));
+  }
+
+  std::array<std::int32_t, kRows * kTopK> ids{2, 0, 0, 0, -1, 2, 3, -1, 0, 3, 2, 2};
+  std::array<float, kRows> live_slots{2, 2, 1, 0, 1, 2};
+  Filled kept{{kRows * kTopK, 2 * kWidth}, kUnwritten};
+  moefuse_moe moe{};
+};
+
+TEST_F(Routed, StepInAnExactWorkspace) {
+  ASSERT_EQ(moefuse_moe_forward_workspace(&moe, &context.workspace_bytes), MOEFUSE_OK);
+  ASSERT_EQ(moefuse_moe_forward(&moe, &y.view, &kept.view, &context), MOEFUSE_OK);
+  moefuse_mlp_gradients gradients{};
+  gradients.w2 = dw2.view;
+  ASSERT_EQ(moefuse_moe_backward_workspace(&moe, &gradients, &context.workspace_bytes), MOEFUSE_OK);
+  ASSERT_EQ(moefuse_moe_backward(&moe, &dy.view, &kept.view, &gradients, &context), MOEFUSE_OK);
+
+  const float h = 4 / (1 + std::exp(-2.0F));
+  for (int token = 0; token < kRows; ++token) {
+    EXPECT_THAT(y[token], all_near(live_slots[token] * 4 * h));
+  }
+  for (int expert = 0; expert < kExperts; ++expert) {
+    EXPECT_THAT(dw2[expert], all_near(expert == 1 ? 0 : 4 * h));
+  }
+}
+
+TEST_F(Routed, RefusesWhatOnlySortedRowsHave) {
+  moe.experts.counts = mlp.counts;
+  expect_routed_refusal("counts: expected none in a routed layer");
+}
+
+TEST_F(Routed, RefusesABadIdBeforeWritingAnything) {
+  ids.back() = 4;
+  expect_routed_refusal("expert_ids[5, 1]: expected 0 to 2, or -1 or 3 to skip the slot, got 4");
+}
+
 class UnderARecipe : public Interface {
  protected:
   static constexpr std::int64_t kWide = 32;

@@ -78,6 +78,27 @@ TEST_P(Schedules, RowTilesCoverEachRowOnceAndStayWithinTheirExpert) {
   coverage.expect_everything_once();
 }
 
+TEST_P(Schedules, NarrowTilesCoverEachRowOnceWithinTheirGridAndBlock) {
+  const auto& [counts, slabs] = GetParam();
+  HostPlan storage(counts);
+  const Plan plan = storage.view();
+  const NarrowSchedule schedule{plan, slabs, kBoxSize};
+  Coverage coverage(plan.live_rows(), slabs);
+  for (int work = 0; work < schedule.most_work_items(plan.live_rows()); ++work) {
+    Tile tile = schedule.tile(work);
+    if (!tile.exists()) continue;
+    const ExpertStart& start = plan.starts[tile.expert];
+    EXPECT_EQ(tile.origin, start.rows + (tile.row_block - start.blocks) * kBlockSize);
+    EXPECT_EQ(tile.line_begin % kNarrowLines, 0);
+    EXPECT_LT(tile.line_begin, tile.line_end);
+    EXPECT_LE(tile.line_end, tile.line_begin + kNarrowLines);
+    EXPECT_LE(tile.origin + tile.line_end, plan.first_row(tile.expert + 1));
+    tile.first_box *= kTileSlabs;  // Coverage counts whole tiles
+    coverage.add(tile);
+  }
+  coverage.expect_everything_once();
+}
+
 TEST_P(Schedules, RowTilesOverBlocksAreOneRowBlockEach) {
   const auto& [counts, column_tiles] = GetParam();
   HostPlan storage(counts);

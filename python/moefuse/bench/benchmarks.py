@@ -59,7 +59,9 @@ class Benchmark(ABC):
         self.dtype = DTYPES[arguments.dtype]
         self.trials: int = arguments.trials
         gpu_steps = fusion.GPU_STEPS if arguments.fusion else 20
-        self.steps: int = arguments.steps or (gpu_steps if self.on_gpu and not arguments.model else 3)
+        self.steps: int = arguments.steps or (
+            gpu_steps if self.on_gpu and not arguments.model else 3
+        )
 
         if (chart := arguments.chart) is not None:
             _refuse(arguments, ["fusion", "quantizers", "kernels", "model"], "without --chart")
@@ -178,5 +180,3 @@ class RoutedBenchmark(Benchmark):
         if self.arguments.decode:
             return routed.compare_decoding(work, self.peers, *course)
         return [routed.compare_steps(work, self.peers, *course)]
-
-

@@ -25,7 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SHAPE",
         help=f"{', '.join(SHAPES)}, or EXPERTSxROWSxHxF with ROWS for each expert "
         "(default: qwen3.5-ep32 on a GPU, small on the CPU). With --routed, --decode or --model: "
-        f"{', '.join(routed_workload.SHAPES)}, or TOKENSxEXPERTSxKxHxF (default: qwen3-30b or small)",
+        f"{', '.join(routed_workload.SHAPES)}, or TOKENSxEXPERTSxKxHxF "
+        "(default: qwen3-30b or small)",
     )
     on_tokens = parser.add_mutually_exclusive_group()
     on_tokens.add_argument(
@@ -80,7 +81,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps",
         type=_positive,
-        help=f"in a trial (default: 20, with --fusion {fusion.GPU_STEPS}, with --model or on the CPU 3)",
+        help=f"in a trial (default: 20, with --fusion {fusion.GPU_STEPS}, "
+        "with --model or on the CPU 3)",
     )
 
 

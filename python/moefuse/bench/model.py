@@ -73,7 +73,7 @@ class _Training:
         config.head_dim = 128
         torch.manual_seed(0)
         with device:
-            self.model = AutoModelForCausalLM.from_config(config, dtype=dtype)  # type: ignore[no-untyped-call]
+            self.model = AutoModelForCausalLM.from_config(config, dtype=dtype)
             length = math.gcd(shape.tokens, _SEQUENCE_TOKENS)
             self.tokens = torch.randint(config.vocab_size, (shape.tokens // length, length))
         # Without a learning rate, so that every step is routed like the first.

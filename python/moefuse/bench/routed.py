@@ -14,7 +14,11 @@ from moefuse.bench.contenders import Contender, through_autograd
 from moefuse.bench.routed_workload import RoutedWorkload
 
 DECODED_TOKENS = (1, 64)
-_WEIGHT_FORMATS = {moefuse.FP8Block: "fp8_128x128", moefuse.MXFP8: "mxfp8", moefuse.NVFP4: "nvfp4_16x16"}
+_WEIGHT_FORMATS = {
+    moefuse.FP8Block: "fp8_128x128",
+    moefuse.MXFP8: "mxfp8",
+    moefuse.NVFP4: "nvfp4_16x16",
+}
 
 
 def fused(work: RoutedWorkload, **changes: moefuse.QuantizedTensor) -> Contender:
@@ -41,8 +45,8 @@ def _grouped_mm_moe(expert_ids: Tensor, inputs: dict[str, Tensor], is_gpt_oss: b
     rows = torch._grouped_mm(h, w2.mT, ends)
     if is_gpt_oss:
         rows = rows + probs * inputs["b2"][ids]
-    by_slot = torch.empty_like(rows).index_copy(0, order, rows)
-    return by_slot.unflatten(0, expert_ids.shape).sum(dim=1)
+    by_slot: Tensor = torch.empty_like(rows).index_copy(0, order, rows)
+    return by_slot.view(*expert_ids.shape, -1).sum(dim=1)
 
 
 def compiled(work: RoutedWorkload) -> Contender:
@@ -121,7 +125,9 @@ def compare_steps(
     field = {"moefuse": fused(work)}
     error = _checked_error(work, field["moefuse"].step())
     field |= {name: PEERS[name](work) for name in names}
-    timings = peers.time_field(field, work.shape.operations, work.dy.device, trials, steps, progress)
+    timings = peers.time_field(
+        field, work.shape.operations, work.dy.device, trials, steps, progress
+    )
     return peers.Result(work.shape, "routed", error, timings)
 
 
@@ -146,7 +152,9 @@ def compare_decoding(
     def timed(calls: dict[str, Callable[[], Any]], label: str, at_once: int) -> peers.Result:
         times = measure.median_times(calls, device, trials, steps // at_once, progress)
         times = {name: time / at_once for name, time in times.items()}
-        return peers.Result(work.shape, label, error, peers.timings(times, work.shape.operations // 3))
+        return peers.Result(
+            work.shape, label, error, peers.timings(times, work.shape.operations // 3)
+        )
 
     results = [timed(forwards, "decoding", 1)]
     if device.type == "cuda":
@@ -159,7 +167,9 @@ def _quantized_weights(work: RoutedWorkload) -> dict[str, moefuse.QuantizedTenso
     if work.recipe is None:
         return {}
     format = _WEIGHT_FORMATS[type(work.recipe)]
-    weights = {name: moefuse.quantize(work.inputs[name].contiguous(), format) for name in ("w1", "w2")}
+    weights = {
+        name: moefuse.quantize(work.inputs[name].contiguous(), format) for name in ("w1", "w2")
+    }
     if isinstance(work.recipe, moefuse.FP8Block):
         return weights
     return {name: weight.swizzled() for name, weight in weights.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -118,7 +119,7 @@ def errors(work: RoutedWorkload, results: dict[str, Tensor]) -> Iterator[Tensor]
 
     for expert in range(work.shape.experts):
         tokens, slots = torch.where(work.expert_ids == expert)
-        places = {"x": tokens, "probs": (tokens, slots)}
+        places: dict[str, Any] = {"x": tokens, "probs": (tokens, slots)}
         own = {
             name: whole.detach()[places.get(name, expert)].double().requires_grad_()
             for name, whole in work.inputs.items()

@@ -1,5 +1,8 @@
 """Importing this lets transformers' models take `experts_implementation="moefuse"`."""
 
+from collections.abc import Iterable
+from typing import Any
+
 from torch import nn
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
@@ -18,8 +21,9 @@ def describe_gates(model: nn.Module) -> dict[str, Activation | None]:
 
     None means that the gate is none of moefuse's, and runs as it is between two grouped GEMMs.
     """
+    modules: Iterable[tuple[str, Any]] = model.named_modules()
     return {
-        name: _gates.recognize(module)
-        for name, module in model.named_modules()
+        name: _gates.recognize(module, module.down_proj.shape[1 if module.is_transposed else 2])
+        for name, module in modules
         if hasattr(module, "_apply_gate") and hasattr(module, "has_gate")
     }

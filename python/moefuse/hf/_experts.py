@@ -21,7 +21,9 @@ def forward(
 ) -> Tensor:
     name = "gate_up_proj" if module.has_gate else "up_proj"
     first, second = getattr(module, name), module.down_proj
-    b1, b2 = (getattr(module, f"{own}_bias") if module.has_bias else None for own in (name, "down_proj"))
+    b1, b2 = (
+        getattr(module, f"{own}_bias") if module.has_bias else None for own in (name, "down_proj")
+    )
     x, recipe = hidden_states, recipes.resolve()
 
     w1: Weight | GateUp
@@ -38,11 +40,19 @@ def forward(
         if _inputs.autocast_dtype(_inputs.device_kind(x)) is None:
             x = x.to(first.dtype)  # a norm may have left it in FP32
 
-    if (activation := _gates.recognize(module)) is None:
+    if (activation := _gates.recognize(module, w2.shape[-1])) is None:
         y = _unfused(module, x, w1, w2, top_k_index, top_k_weights, b1, b2, recipe)
     else:
         y = moe(
-            x, w1, w2, top_k_index, top_k_weights, b1=b1, b2=b2, activation=activation, recipe=recipe
+            x,
+            w1,
+            w2,
+            top_k_index,
+            top_k_weights,
+            b1=b1,
+            b2=b2,
+            activation=activation,
+            recipe=recipe,
         )
     return y.to(hidden_states.dtype)
 
@@ -64,7 +74,10 @@ def _unfused(
     ids = ids.where(ids != -1, experts)
     counts = ids.new_zeros(experts + 1).scatter_add(0, ids, torch.ones_like(ids))[:experts]
     order = ids.argsort(stable=True)
-    rows, probs = x[:, None].expand(-1, top_k, -1)[order // top_k, order % top_k], probs.flatten()[order]
+    rows, probs = (
+        x[:, None].expand(-1, top_k, -1)[order // top_k, order % top_k],
+        probs.flatten()[order],
+    )
 
     if isinstance(w1, GateUp):
         z = torch.cat([grouped_linear(rows, half, counts, recipe=recipe) for half in w1], dim=-1)
@@ -96,7 +109,7 @@ def _fp8(module: Any, weight: Tensor, scales: Tensor) -> QuantizedTensor:
 
 
 def _fp8_gate_up(module: Any, weight: Tensor, scales: Tensor) -> QuantizedTensor | GateUp:
-    """A checkpoint's gate and up were quantized apart, which shows where a block would span both."""
+    """Gate and up were quantized apart, which shows where a block would span both."""
     width = weight.shape[1] // 2
     rows_each = 1 if module.block_size is None else blocks_in(width)
     are_apart = module.block_size is None or width % _BLOCK[0] != 0

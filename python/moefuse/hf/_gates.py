@@ -1,11 +1,8 @@
 """Which of moefuse's activations a module of experts computes between its two GEMMs.
 
-A gate is arbitrary Python, and configs mislead: gpt-oss reports SiLU. So it is run, and is taken for
-an activation only if values and gradients agree with that one's kernel.
-
-What is run is a stand-in, rebuilt from a `Description` of the module's plain attributes. A gate that
-uses anything else, such as a parameter or the config, fails on it and stays unknown. The answer thus
-follows from the description alone. It can be remembered by it, and torch.compile guards on it.
+A gate is arbitrary Python, and configs mislead: gpt-oss reports SiLU. So it is run, on a stand-in
+for its module, and is taken for an activation only if values and gradients agree with that one's
+kernel. A gate that uses a tensor of its own fails on the stand-in, and stays unknown.
 """
 
 import math
@@ -13,102 +10,65 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
 from functools import lru_cache, partial
-from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
-from torch.nn.utils.parametrize import type_before_parametrizations
 
 from moefuse import _autograd
 from moefuse.activations import Activation, ClampedGeGLU, GeGLU, ReLU2, SwiGLU
+from moefuse.hf._stand_in import Facts, Needs, read_fact, stand_in
 
 Gate = Callable[[Tensor], Tensor]
-Description = tuple[type[nn.Module], tuple[tuple[str, Any], ...], tuple[tuple[str, Any], ...]]
-"""A module's class, its attributes, and the descriptions of its submodules."""
+Finding = tuple[Any, ...]
+"""In constants, for torch.compile: "needs" and a path, the name of an activation and its fields, or
+"unknown"."""
 
-_KINDS: tuple[Callable[..., Activation], ...] = (SwiGLU, ClampedGeGLU, GeGLU, ReLU2)
-_OF_ANY_MODULE = frozenset(vars(nn.Module())) - {"training"}
-
-
-class _Opaque:
-    """The class stands for a value that a description cannot hold. Any use of its instance fails."""
-
-    def __bool__(self) -> bool:
-        raise TypeError("not described")
-
-    def __eq__(self, other: object) -> bool:
-        raise TypeError("not described")
+_KINDS: dict[str, Callable[..., Activation]] = {
+    kind.__name__: kind for kind in (SwiGLU, ClampedGeGLU, GeGLU, ReLU2)
+}
 
 
 def gate_of(module: Any) -> Gate:
     return module._apply_gate if module.has_gate else module.act_fn  # type: ignore[no-any-return]
 
 
-def recognize(module: Any) -> Activation | None:
-    width = module.down_proj.shape[1 if module.is_transposed else 2]
-    found = _recognize(_describe(module), type(module)._apply_gate, guard_scalar(width))
-    return _KINDS[found[0]](*found[1:]) if found else None
+def recognize(module: Any, width: int) -> Activation | None:
+    """`width` is F."""
+    facts: Facts = ()
+    width = int(guard_scalar(width))
+    while (finding := _find(facts, width))[0] == "needs":
+        facts = (*facts, (finding[1:], read_fact(module, finding[1:])))
+    return None if finding[0] == "unknown" else _KINDS[finding[0]](*finding[1:])
 
 
-def _describe(module: nn.Module) -> Description:
-    attributes = [
-        (name, _plain(value)) for name, value in vars(module).items() if name not in _OF_ANY_MODULE
-    ]
-    attributes += [(name, _Opaque) for name in (*module._parameters, *module._buffers)]
-    children = []
-    for name, child in module._modules.items():
-        if child is None or name == "parametrizations":  # which peft adds anew in each call
-            continue
-        if child._forward_hooks or child._forward_pre_hooks:
-            attributes.append((name, _Opaque))
-        else:
-            children.append((name, _describe(child)))
-    return type_before_parametrizations(module), tuple(attributes), tuple(children)
+def _find(facts: Facts, width: int) -> Finding:
+    return _remembered(facts, width)
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, (int, float)):
-        return guard_scalar(value)
-    if value is None or isinstance(value, (str, FunctionType, BuiltinFunctionType)):
-        return value
-    return value if isinstance(value, partial) and not value.args else _Opaque
+torch.compiler.assume_constant_result(_find)  # which would trace through a cache
 
 
-def _stand_in(description: Description) -> nn.Module:
-    kind, attributes, children = description
-    module = kind.__new__(kind)
-    nn.Module.__init__(module)
-    vars(module).update((name, _Opaque() if own is _Opaque else own) for name, own in attributes)
-    module._modules.update((name, _stand_in(child)) for name, child in children)
-    return module
-
-
-def _recognize(description: Description, apply_gate: object, width: int) -> tuple[Any, ...]:
-    """The index of a kind and its fields, or nothing. torch.compile runs it, and does not trace it."""
-    return _remembered(description, apply_gate, width)
-
-
-_recognize._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-@lru_cache(maxsize=1024)
-def _remembered(description: Description, _apply_gate: object, width: int) -> tuple[Any, ...]:
+@lru_cache(maxsize=4096)
+def _remembered(facts: Facts, width: int) -> Finding:
     # A new thread is free of the caller's autocast, checkpointing, dispatch modes and no_grad.
     with ThreadPoolExecutor(1) as thread:
-        found = thread.submit(_probe, description, width).result()
-    return () if found is None else (_KINDS.index(type(found)), *astuple(found))  # type: ignore[call-overload]
+        return thread.submit(_probe, facts, width).result()
 
 
-def _probe(description: Description, width: int) -> Activation | None:
+def _probe(facts: Facts, width: int) -> Finding:
+    module = stand_in(facts)
     try:
-        module = _stand_in(description)
         gate = gate_of(module)
-        candidates = _gated_candidates(gate, width) if module.has_gate else [ReLU2()]
-        return next((own for own in candidates if _agrees(gate, own, width)), None)
-    except Exception:  # of any kind, from a gate that needs more than the stand-in has
-        return None
+        for candidate in _gated_candidates(gate, width) if module.has_gate else [ReLU2()]:
+            if _agrees(gate, candidate, width):
+                return type(candidate).__name__, *astuple(candidate)  # type: ignore[call-overload]
+    except Needs as needs:
+        return "needs", *needs.args
+    except Exception:  # of any kind, from a gate that needs more than a stand-in can give
+        pass
+    return ("unknown",)
 
 
 def _gated_candidates(gate: Gate, width: int) -> Iterator[Activation]:
@@ -123,7 +83,9 @@ def _fit_clamp(gate: Gate, width: int, interleave: int | None) -> ClampedGeGLU |
     """The only one that the gate can be. While gate is below the limit, it is linear in up until
     that is clamped, with a slope of gate * sigmoid(alpha * gate)."""
     small, huge = 0.25, 1e30
-    ups = torch.tensor([0, small, huge], dtype=torch.float64, device="cpu")[:, None].expand(-1, width)
+    ups = torch.tensor([0, small, huge], dtype=torch.float64, device="cpu")[:, None].expand(
+        -1, width
+    )
     z = torch.stack([torch.full_like(ups, small), ups], dim=2 if interleave else 1).flatten(1)
     at_zero, at_small, at_huge = gate(z)[:, 0].double()
     slope = (at_small - at_zero) / small

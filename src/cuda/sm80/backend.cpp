@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <vector>
 
-#include "cuda/sm80/shapes.hpp"
 #include "cuda/swizzle.hpp"
 #include "numerics/floats.hpp"
 
@@ -28,15 +27,14 @@ void PortableBackend::take_fp8_scratch(Arena& arena, int output_blocks, int inpu
   atom_count_ = atoms;
 }
 
-
-bool PortableBackend::has_few_rows() const {
-  const char* v = getenv("FEW");
-  return batch().rows <= (v ? atoi(v) : kNarrowLines) * batch().counts.experts;
+bool PortableBackend::has_rows_within(int mean) const {
+  return batch().rows <= mean * batch().counts.experts;
 }
 
-const char* PortableBackend::configuration(const Weights& /*w*/) const {
-  return has_few_rows() ? "sm80 with narrow tiles, as experts have at most 32 rows on average"
-                        : "sm80 with whole tiles, as experts have over 32 rows on average";
+const char* PortableBackend::configuration(const Weights& w) const {
+  return takes_narrow_tiles(w) ? "sm80, narrow tiles: with so few rows for each expert, the time "
+                                 "is that of reading the weights"
+                               : "sm80, whole tiles: there are too many rows for narrow ones";
 }
 
 void PortableBackend::linear(const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y) {
@@ -48,40 +46,44 @@ void PortableBackend::linear(const Blocks& x, const Weights& w, const Bias& bias
 }
 
 void PortableBackend::linear_activation(const Matrix& x, const Weights& w, const Bias& bias,
-                       const ScaledActivation& activation, const Matrix& z,
-                       const Matrix& h) {
+                                        const ScaledActivation& activation, const Matrix& z,
+                                        const Matrix& h) {
   multiply(x, w, bias, ToActivation{activation, z, h});
 }
 
 void PortableBackend::linear_activation(const Blocks& x, const Weights& w, const Bias& bias,
-                       const ScaledActivation& activation, const Matrix& z,
-                       const QuantizedActivation& h) {
+                                        const ScaledActivation& activation, const Matrix& z,
+                                        const QuantizedActivation& h) {
   multiply(x, w, bias, ToActivation{activation, z, h.matrix});
 }
 
 void PortableBackend::linear_activation_backward(const Matrix& dy, const Weights& w,
-                                const ScaledActivation& activation, const Matrix& z,
-                                const ActivationGradients& gradients) {
+                                                 const ScaledActivation& activation,
+                                                 const Matrix& z,
+                                                 const ActivationGradients& gradients) {
   multiply(dy, w, {}, ToActivationGradients{activation, z, gradients});
 }
 
 void PortableBackend::linear_activation_backward(const Blocks& dy, const Weights& w,
-                                const ScaledActivation& activation, const Matrix& z,
-                                const QuantizedActivationGradients& gradients) {
+                                                 const ScaledActivation& activation,
+                                                 const Matrix& z,
+                                                 const QuantizedActivationGradients& gradients) {
   const ActivationGradients& matrices = gradients;
   multiply(dy, w, {}, ToActivationGradients{activation, z, matrices});
 }
 
-void PortableBackend::sum_outer_products(const Matrix& dy, const Matrix& x, const WeightGradient& dw) {
+void PortableBackend::sum_outer_products(const Matrix& dy, const Matrix& x,
+                                         const WeightGradient& dw) {
   sm80::sum_outer_products(call(), dy, x, on_device(dw), /*in_runs=*/false);
 }
 
 void PortableBackend::sum_outer_products(const RowsInRuns& dy, const RowsInRuns& x,
-                        const WeightGradient& dw) {
+                                         const WeightGradient& dw) {
   sm80::sum_outer_products(call(), dy, x, on_device(dw), /*in_runs=*/true);
 }
 
-void PortableBackend::sum_outer_products(const Blocks& dy, const Blocks& x, const WeightGradient& dw) {
+void PortableBackend::sum_outer_products(const Blocks& dy, const Blocks& x,
+                                         const WeightGradient& dw) {
   ScaleAtom* unused = atoms_;
   const BroadcastBlocks left = as_operand(dy, unused);
   const BroadcastBlocks right = as_operand(x, unused);
@@ -89,14 +91,17 @@ void PortableBackend::sum_outer_products(const Blocks& dy, const Blocks& x, cons
 }
 
 template <class Rows, class Result>
-void PortableBackend::multiply(const Rows& x, const Weights& w, const Bias& bias, const Result& result) {
+void PortableBackend::multiply(const Rows& x, const Weights& w, const Bias& bias,
+                               const Result& result) {
   ScaleAtom* unused = atoms_;
   const RowProduct product{as_operand(x, unused), as_operand(w, unused), bias, result};
-  has_few_rows() ? multiply_in<Narrow>(call(), product) : multiply_in<Wide>(call(), product);
+  takes_narrow_tiles(w) ? multiply_in<Narrow>(call(), product) : multiply_in<Wide>(call(), product);
   complete(result, w.rows());
 }
 
-void PortableBackend::complete(const ToMatrix& result, int /*columns*/) { clear_spare_rows(result.y); }
+void PortableBackend::complete(const ToMatrix& result, int /*columns*/) {
+  clear_spare_rows(result.y);
+}
 void PortableBackend::complete(const ToActivation& result, int /*columns*/) {
   if (result.z) clear_spare_rows(result.z);
 }

@@ -44,9 +44,13 @@ class PortableBackend : public GpuBackend {
   void sum_outer_products(const Blocks& dy, const Blocks& x, const WeightGradient& dw) override;
 
  protected:
-  // Whether the products of rows and weights take narrow tiles. It goes by shapes, as the counts
-  // may be on the GPU.
-  [[nodiscard]] bool has_few_rows() const;
+  // For each expert. It goes by shapes, as the counts may be on the GPU.
+  [[nodiscard]] bool has_rows_within(int mean) const;
+
+  // In a product of the batch's rows and these weights.
+  [[nodiscard]] virtual bool takes_narrow_tiles(const Weights& /*w*/) const {
+    return has_rows_within(kNarrowLines);
+  }
 
  private:
   template <class Rows, class Result>

@@ -71,33 +71,35 @@ class TileWorker {
   }
 
  private:
-  static __device__ int own_strip(int strip) {
-    return half_of_warp() * Shape::kWarpStrips + strip;
-  }
+  static __device__ int own_strip(int strip) { return Shape::line_of_warp() / kStripLines + strip; }
 
   [[nodiscard]] __device__ int first_line(int strip) const {
     return Shape::first_line(tile_) + strip * kStripLines;
   }
 
-  // Two warps make a strip between them.
+  // Two or four warps make a strip between them.
   __device__ __forceinline__ void finish(Sums& sums, RoundedStrips /*kind*/) const {
-    const int box = box_of_warp();
+    const int box = Shape::box_of_warp();
+    const int first_vector =
+        (box % kSlabBoxes * kBoxSize + Shape::column_of_warp()) / kVectorElements;
 #pragma unroll
-    for (int strip = 0; strip < Shape::kWarpStrips; ++strip) {
+    for (int strip = 0; strip < Sums::kStrips; ++strip) {
       scale_product(sums.strips[strip], gemm_.scale, tile_);
       if (gemm_.bias.values) {
         StripBias<T>(gemm_.bias, tile_, first_line(own_strip(strip)))
-            .add_to(sums.strips[strip], gemm_.boxes, tile_.first_box + box);
+            .template add_to<Shape::kWarpSide>(sums.strips[strip], gemm_.boxes,
+                                               tile_.first_box + box, Shape::column_of_warp());
       }
       StripBuffer& buffer = shared_.slabs[box / kSlabBoxes][own_strip(strip)];
       for_each_pair(sums.strips[strip], [&](int line, int vector, float low, float high) {
-        Vector& target = buffer.vectors[line][box % kSlabBoxes * Sums::kVectors + vector];
+        Vector& target = buffer.vectors[line][first_vector + vector];
         reinterpret_cast<std::uint32_t*>(&target)[lane_index() % 4] = pack_pair<T>(low, high);
       });
     }
     __syncthreads();
 #pragma unroll 1
-    for (int index = warp_index(); index < Shared::kSlabs * Shared::kStrips; index += Shape::kWarps) {
+    for (int index = warp_index(); index < Shared::kSlabs * Shared::kStrips;
+         index += Shape::kWarps) {
       const int slab = index / Shared::kStrips;
       const int strip = index % Shared::kStrips;
       finish_strip(strip, slab * kSlabBoxes, shared_.slabs[slab][strip]);
@@ -108,13 +110,13 @@ class TileWorker {
   __device__ __forceinline__ void finish(const Sums& sums, Fp32Strips /*kind*/) const {
     StripBuffer& buffer = shared_.slabs[0][warp_index()];
 #pragma unroll
-    for (int strip = 0; strip < Shape::kWarpStrips; ++strip) {
+    for (int strip = 0; strip < Sums::kStrips; ++strip) {
       for_each_pair(sums.strips[strip], [&](int line, int vector, float low, float high) {
         auto* columns = reinterpret_cast<float2(*)[4]>(buffer.vectors[Fp32Strips::row_of(line)]);
         columns[vector][lane_index() % 4] = {low, high};
       });
       __syncwarp();
-      finish_strip(own_strip(strip), box_of_warp(), buffer);
+      finish_strip(own_strip(strip), Shape::box_of_warp(), buffer);
       __syncwarp();
     }
   }
@@ -168,7 +170,8 @@ __global__ void __launch_bounds__(Gemm::Shape::kWarps* kWarpSize, Gemm::Shape::k
 // The grid has a block for every tile that any counts could make. Those without one end at once.
 template <class Gemm>
 void launch_gemm(const Queue& queue, const Gemm& gemm, int most_work_items) {
-  constexpr std::size_t kSharedBytes = sizeof(SharedStorage<typename Gemm::Shape>);
+  constexpr std::size_t kSharedBytes = Gemm::Shape::kSharedBytes;
+  static_assert(sizeof(SharedStorage<typename Gemm::Shape>) <= kSharedBytes);
   if constexpr (!Gemm::Shape::kIsNarrow) allow_shared_bytes(gemm_kernel<Gemm>, kSharedBytes);
   const dim3 blocks(kItemBlocks<Gemm> * static_cast<unsigned>(most_work_items));
   launch(gemm_kernel<Gemm>, {blocks, Gemm::Shape::kWarps * kWarpSize, kSharedBytes}, queue, gemm);

@@ -56,7 +56,10 @@ struct RowProduct {
   std::variant<ToMatrix, ToActivation, ToActivationGradients> result;
 };
 
-// Leaves spare rows alone. Shape is from shapes.hpp, and T is the compute type.
+struct Wide;  // see shapes.cuh
+struct Narrow;
+
+// Leaves spare rows alone. T is the compute type.
 template <class Shape, class T>
 void multiply_rows(const Call& call, const RowProduct& product);
 

@@ -81,7 +81,8 @@ class LineLoader {
 #pragma unroll
     for (int pass = 0; pass < Own::kPasses; ++pass) {
       const int row = Own::row() + pass * Own::kPassRows;
-      sources_[pass] = vector_at(piece, row < piece.rows ? piece.row_in_data(row) : 0, Own::column());
+      sources_[pass] =
+          vector_at(piece, row < piece.rows ? piece.row_in_data(row) : 0, Own::column());
     }
   }
 

@@ -7,14 +7,13 @@
 #include "cuda/sm80/box.hpp"
 #include "cuda/sm80/loaders.cuh"
 #include "cuda/sm80/mma.cuh"
-#include "cuda/sm80/shapes.hpp"
+#include "cuda/sm80/shapes.cuh"
 #include "cuda/tile.hpp"
 #include "cuda/vector.cuh"
 #include "numerics/microscale.hpp"
 
 namespace moefuse::cuda::sm80 {
 
-// As many as fit the 99 KiB that the smaller GPUs give a thread block.
 constexpr int kStages = 4;
 
 template <class Shape>
@@ -24,10 +23,7 @@ struct Stage {
 };
 
 template <class Shape>
-using SumsOf = WarpSums<Shape::kWarpStrips>;
-
-__device__ __forceinline__ int half_of_warp() { return warp_index() % 2; }
-__device__ __forceinline__ int box_of_warp() { return warp_index() / 2; }
+using SumsOf = WarpSums<Shape::kWarpSide>;
 
 // A thread block's sides, as the outputs at which its lines and boxes begin.
 template <class Shape>
@@ -41,11 +37,8 @@ struct TileSides {
   [[nodiscard]] __device__ int right(int box) const {
     return boxes.first_column(tile.first_box + box);
   }
-
-  // A narrow tile often has no line for half of its warps, which then only load.
-  [[nodiscard]] __device__ bool warp_multiplies() const {
-    return !Shape::kIsNarrow ||
-           tile.line_begin + half_of_warp() * Shape::kWarpLines < tile.line_end;
+  [[nodiscard]] __device__ int right_of_warp() const {
+    return right(Shape::box_of_warp()) + Shape::column_of_warp();
   }
 };
 
@@ -65,7 +58,8 @@ struct Mainloop {
   // On expanded operands it calls before_block(part, block) before each 128 of the depth, and after
   // the last. No copy is in flight afterwards, and no warp still reads a stage.
   template <class BeforeBlock>
-  __device__ __forceinline__ void multiply(Sums& sums, Stage<Shape>* stages, const TileSides<Shape>& sides,
+  __device__ __forceinline__ void multiply(Sums& sums, Stage<Shape>* stages,
+                                           const TileSides<Shape>& sides,
                                            BeforeBlock before_block) const {
 #pragma unroll 1
     for (int part = 0; part < b.depth_parts(); ++part) {
@@ -80,8 +74,9 @@ struct Mainloop {
   using Right = Share<Shape, Side::kRight, B::kContiguous>;
 
   template <class BeforeBlock>
-  __device__ __forceinline__ void add_part(Sums& sums, Stage<Shape>* stages, const TileSides<Shape>& sides,
-                                           int part, BeforeBlock before_block) const {
+  __device__ __forceinline__ void add_part(Sums& sums, Stage<Shape>* stages,
+                                           const TileSides<Shape>& sides, int part,
+                                           BeforeBlock before_block) const {
     auto left = a.template loader<Left, T>(sides.tile, sides.left(Left::box() * kBoxSize), part);
     auto right = b.template loader<Right, T>(sides.tile, sides.right(Right::box()), part);
     const auto fill = [&](Stage<Shape>& stage) {
@@ -98,19 +93,16 @@ struct Mainloop {
       current = current == kStages - 1 ? 0 : current + 1;
     };
     static_assert(kStepSlices == 2);
-    typename Sums::Left lefts[kStepSlices];
-    typename Sums::Right rights[kStepSlices];
-    const bool multiplies = sides.warp_multiplies();
-    const auto add = [&](int slice) {
-      if (multiplies) sums.template add_product<T>(lefts[slice], rights[slice]);
-    };
+    typename Sums::Operand lefts[kStepSlices];
+    typename Sums::Operand rights[kStepSlices];
+    const auto add = [&](int slice) { sums.template add_product<T>(lefts[slice], rights[slice]); };
     const auto read = [&](int slice) {
-      if (!multiplies) return;
-      const int own_left = half_of_warp() * Shape::kWarpLines * kOutputVectors;
-      const int own_right = box_of_warp() * kBoxVectors;
+      const int left_box = Shape::line_of_warp() * kOutputVectors;
+      const int right_box = Shape::box_of_warp() * kBoxVectors;
       const Stage<Shape>& stage = stages[current];
-      lefts[slice].template load<Side::kLeft, A::kContiguous>(stage.left + own_left, slice);
-      rights[slice].template load<Side::kRight, B::kContiguous>(stage.right + own_right, slice);
+      lefts[slice].template load<Side::kLeft, A::kContiguous>(stage.left + left_box, 0, slice);
+      rights[slice].template load<Side::kRight, B::kContiguous>(stage.right + right_box,
+                                                                Shape::column_of_warp(), slice);
     };
 
 #pragma unroll 1
@@ -177,8 +169,8 @@ struct BroadcastMainloop {
         };
         return float2{of(first_output + lane_index()), of(first_output + lane_index() + kWarpSize)};
       };
-      sums.scale(change(exponents.a, sides.left(half_of_warp() * Shape::kWarpLines)),
-                 change(exponents.b, sides.right(box_of_warp())));
+      sums.scale(change(exponents.a, sides.left(Shape::line_of_warp())),
+                 change(exponents.b, sides.right_of_warp()));
     });
   }
 };

@@ -1,4 +1,4 @@
-// A warp's sums, of some strips by one box, and the instructions that add to them.
+// A warp's square of sums, and the instructions that add to them.
 #pragma once
 
 #include <cstdint>
@@ -10,16 +10,19 @@
 
 namespace moefuse::cuda::sm80 {
 
-// One slice of the depth of a box, or of its first outputs.
-template <int kCount>
+// One slice of the depth of kOutputs outputs of a box.
+template <int kOutputs>
 struct Fragments {
+  static constexpr int kCount = kOutputs / kFragmentSize;
+
   std::uint32_t words[kCount][4];
 
   template <Side kSide, Contiguous kContiguous>
-  __device__ __forceinline__ void load(const Vector* box, int slice) {
+  __device__ __forceinline__ void load(const Vector* box, int first_output, int slice) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Vector* row = box + BoxLayout<kContiguous>::fragment_row(kSide, i, slice, lane_index());
+      const Vector* row = box + BoxLayout<kContiguous>::fragment_row(
+                                    kSide, first_output / kFragmentSize + i, slice, lane_index());
       kContiguous == Contiguous::kDepth ? load_fragments(row, words[i])
                                         : load_transposed_fragments(row, words[i]);
     }
@@ -27,18 +30,18 @@ struct Fragments {
 };
 
 // A strip's are laid out as box_sums.cuh says.
-template <int kStrips>
+template <int kSide>
 struct WarpSums {
-  using Left = Fragments<kStrips>;
-  using Right = Fragments<kBoxFragments>;
-  static constexpr int kVectors = kBoxSize / kVectorElements;
+  using Operand = Fragments<kSide>;
+  static constexpr int kStrips = kSide / kStripLines;
+  static constexpr int kVectors = kSide / kVectorElements;
 
   float strips[kStrips][4 * kVectors];
 
   // Each row of MMAs runs back the way that the last one came, so that one operand is always
   // reused.
   template <class T>
-  __device__ __forceinline__ void add_product(const Left& left, const Right& right) {
+  __device__ __forceinline__ void add_product(const Operand& left, const Operand& right) {
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
 #pragma unroll

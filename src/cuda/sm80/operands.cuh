@@ -112,15 +112,20 @@ struct MicroscaledWeights : WeightParts {
 
   [[nodiscard]] __device__ const Matrix& shape() const { return packed.weights.parts[0].stored; }
 
+  [[nodiscard]] __device__ MicroscaledMatrix matrix_at(void* values, void* scales) const {
+    return {Format::kFormat,   /*across=*/false,
+            /*swizzled=*/true, shape().rows,
+            shape().columns,   static_cast<std::uint8_t*>(values),
+            shape().stride,    static_cast<std::uint8_t*>(scales)};
+  }
+
   template <class Own, class T>
   [[nodiscard]] __device__ auto loader(const Tile& tile, int output, int part) const {
     const Place at = place(output, part);
-    auto* values = static_cast<std::uint8_t*>(packed.tables[at.part].values[tile.expert]);
-    auto* scales = static_cast<std::uint8_t*>(packed.tables[at.part].scales[tile.expert]);
+    void* values = packed.tables[at.part].values[tile.expert];
+    void* scales = packed.tables[at.part].scales[tile.expert];
     return expanding<Own, T>([this, values, scales, first = at.output](int row, int column) {
-      const MicroscaledMatrix matrix{
-          Format::kFormat, /*across=*/false, /*swizzled=*/true, shape().rows,
-          shape().columns, values,           shape().stride,    scales};
+      const MicroscaledMatrix matrix = matrix_at(values, scales);
       (Own::kRowsAreOutputs ? row : column) += first;
       return ScaledCodes<Format>::load_if(row < matrix.lines && column < matrix.depth,
                                           matrix.value_at(row, column),

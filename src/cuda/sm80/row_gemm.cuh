@@ -7,6 +7,7 @@
 
 #include "cuda/activation_epilogues.cuh"
 #include "cuda/dispatch.cuh"
+#include "cuda/sm80/decoding_mainloop.cuh"
 #include "cuda/sm80/gemm_kernel.cuh"
 #include "cuda/sm80/gemms.hpp"
 #include "cuda/sm80/operands.cuh"
@@ -18,13 +19,15 @@ template <class Shape, class T>
 class RowGemm {
   template <class B>
   using On = Mainloop<Shape, T, RowsAsLines, B>;
+  template <class Format, Contiguous kLayout>
+  using OnCodes =
+      std::conditional_t<Shape::kIsNarrow && kLayout == Contiguous::kDepth,
+                         DecodingMainloop<T, Format>, On<MicroscaledWeights<Format, kLayout>>>;
   using OnBlocks = BroadcastMainloop<Shape, BlocksAsLines<false>, BroadcastWeights>;
   using Mainloops =
       OneOf<On<ExpertWeights<Contiguous::kDepth>>, On<ExpertWeights<Contiguous::kOutput>>,
-            On<MicroscaledWeights<Mxfp8, Contiguous::kDepth>>,
-            On<MicroscaledWeights<Mxfp8, Contiguous::kOutput>>,
-            On<MicroscaledWeights<Nvfp4, Contiguous::kDepth>>,
-            On<MicroscaledWeights<Nvfp4, Contiguous::kOutput>>, OnBlocks>;
+            OnCodes<Mxfp8, Contiguous::kDepth>, OnCodes<Mxfp8, Contiguous::kOutput>,
+            OnCodes<Nvfp4, Contiguous::kDepth>, OnCodes<Nvfp4, Contiguous::kOutput>, OnBlocks>;
 
   // All that visit_activation_of() gives, and a zipped form without a gate, which it never does.
   template <class... Functions>
@@ -35,7 +38,8 @@ class RowGemm {
                ActivationBackwardEpilogue<VectorActivation<T, Functions, true>>...>;
   using Epilogues = decltype(epilogues_for(std::declval<ActivationFunction>()));
 
-  using Schedule = std::conditional_t<Shape::kIsNarrow, NarrowSchedule, RowSchedule<Padding::kBelow>>;
+  using Schedule =
+      std::conditional_t<Shape::kIsNarrow, NarrowSchedule, RowSchedule<Padding::kBelow>>;
 
  public:
   static void run(const Call& call, const RowProduct& product) {
@@ -63,10 +67,13 @@ class RowGemm {
 
   template <Contiguous kLayout>
   static Mainloops mainloop(const Matrix& x, const PackedWeights& w) {
-    const auto on = [&](auto weights) { return Mainloops(On<decltype(weights)>{{x}, weights}); };
-    if (!w.weights.microscales[0]) return on(ExpertWeights<kLayout>(w.weights));
-    if (w.format == Microformat::kMxfp8) return on(MicroscaledWeights<Mxfp8, kLayout>(w));
-    return on(MicroscaledWeights<Nvfp4, kLayout>(w));
+    const auto on_codes = [&](auto format) -> Mainloops {
+      using Format = decltype(format);
+      return OnCodes<Format, kLayout>{{x}, MicroscaledWeights<Format, kLayout>(w)};
+    };
+    if (!w.weights.microscales[0])
+      return On<ExpertWeights<kLayout>>{{x}, ExpertWeights<kLayout>(w.weights)};
+    return w.format == Microformat::kMxfp8 ? on_codes(Mxfp8{0.0F}) : on_codes(Nvfp4{0.0F});
   }
 
   static Mainloops mainloop(const Call& call, const BroadcastBlocks& x, const PackedWeights& w) {

@@ -7,35 +7,47 @@
 namespace moefuse::cuda::sm90 {
 namespace {
 
-// It leaves to the portable kernels only what streams().
+// Up to these mean rows for each expert, narrow tiles are faster. Hopper's own kernel also reads
+// each live expert's weights just once, but too few tiles leave SMs idle, and it needs MXFP8 and
+// NVFP4 expanded first. FP8 blocks stay with it, as it sums them differently.
+constexpr int kFewRows = 8;
+constexpr int kFewRowsOfCodes = 80;
+
+// It leaves to the portable kernels only what takes narrow tiles.
 class HopperBackend final : public sm80::PortableBackend {
  public:
   using PortableBackend::PortableBackend;
 
   void take_fp8_scratch(Arena& /*arena*/, int /*output_blocks*/, int /*input_blocks*/) override {}
   [[nodiscard]] bool quantizes_in_gemms() const override { return true; }
-  [[nodiscard]] bool reads_microscaled_weights() const override { return has_few_rows(); }
+  [[nodiscard]] bool reads_microscaled_weights() const override {
+    return has_rows_within(kFewRowsOfCodes);
+  }
 
   [[nodiscard]] const char* configuration(const Weights& w) const override {
-    return streams(w) ? PortableBackend::configuration(w) : "sm90";
+    if (batch().recipe.kind == Recipe::kFp8Blocks)
+      return "sm90, whole tiles: as always for FP8 blocks";
+    return takes_narrow_tiles(w) ? PortableBackend::configuration(w)
+                                 : "sm90, whole tiles: there are too many rows for narrow ones";
   }
 
   void linear(const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y) override {
-    if (streams(w)) return PortableBackend::linear(x, w, bias, y);
+    if (takes_narrow_tiles(w)) return PortableBackend::linear(x, w, bias, y);
     sm90::linear(call(), next_counter(), x, located(w), bias, y);
   }
 
   void linear_activation(const Matrix& x, const Weights& w, const Bias& bias,
                          const ScaledActivation& activation, const Matrix& z,
                          const Matrix& h) override {
-    if (streams(w)) return PortableBackend::linear_activation(x, w, bias, activation, z, h);
+    if (takes_narrow_tiles(w))
+      return PortableBackend::linear_activation(x, w, bias, activation, z, h);
     sm90::linear_activation(call(), next_counter(), x, located(w), bias, activation, z, h);
   }
 
   void linear_activation_backward(const Matrix& dy, const Weights& w,
                                   const ScaledActivation& activation, const Matrix& z,
                                   const ActivationGradients& gradients) override {
-    if (streams(w)) {
+    if (takes_narrow_tiles(w)) {
       return PortableBackend::linear_activation_backward(dy, w, activation, z, gradients);
     }
     sm90::linear_activation_backward(call(), next_counter(), dy, located(w), activation, z,
@@ -75,7 +87,10 @@ class HopperBackend final : public sm80::PortableBackend {
   }
 
  private:
-  [[nodiscard]] bool streams(const Weights& w) const { return w.microscales[0] || has_few_rows(); }
+  [[nodiscard]] bool takes_narrow_tiles(const Weights& w) const override {
+    const auto& codes = w.microscales[0];
+    return has_rows_within(codes && !codes.across ? kFewRowsOfCodes : kFewRows);
+  }
 
   // With its addresses where a WeightLocator wants them.
   [[nodiscard]] Weights located(const Weights& weights) const {

@@ -36,8 +36,8 @@ class Finisher {
 
  private:
   __device__ __forceinline__ void finish_tiles() {
-    TileQueue::Position next;
-    for (Tile tile; (tile = shared_.tiles.pop(next)).exists();) {
+    for (TileQueue::Position at; shared_.tiles.wait_for(at).exists(); shared_.tiles.drop(at)) {
+      const Tile& tile = shared_.tiles.awaited(at);  // an epilogue may leave no registers for it
 #pragma unroll 1
       for (int slab = 0; slab < kTileBoxes / Strips::kBoxes; ++slab) {
         prefetch(tile, slab);

@@ -153,22 +153,9 @@ class ScaledWeights {
 
   __device__ __forceinline__ void fetch(Staged& staged, Barrier& full, const Tile& tile,
                                         const Places<Place>& places, int step, int rank) const {
-    const auto at = [&](int box) {
+    load_right_boxes(staged.boxes, values_.map, full, tile, rank, [&](int box) {
       return Values::locate(tile, places.of_box[box].values, step * kBoxSize);
-    };
-    // As load_right_box(), but a branch for each box would take this warp half a step.
-    if (tile.shares_boxes) {
-#pragma unroll
-      for (int box = 0; box < kTileBoxes; box += kPairSize) {
-        const int4 own = rank == 0 ? at(box) : at(box + 1);
-        load_box_for_pair(&staged.boxes[box + rank], values_.map, own, full);
-      }
-    } else {
-#pragma unroll
-      for (int box = 0; box < kTileBoxes; ++box) {
-        load_box(&staged.boxes[box], values_.map, at(box), full);
-      }
-    }
+    });
   }
 
   // Called by the loader warp as a whole.

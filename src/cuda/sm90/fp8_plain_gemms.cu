@@ -20,11 +20,12 @@ void sum_outer_products(const Call& call, int* next_work, const Blocks& dy, cons
   const MainloopFp8<ColumnwiseBlocks, ColumnwiseBlocks> operands{{swapped ? x : dy},
                                                                  {swapped ? dy : x}};
   if (dw.accumulate || dw.dtype == DType::kFloat32) {
-    multiply_columns<BFloat16>(call, next_work, operands, dw, AccumulateEpilogue{dw});
+    multiply_columns<BFloat16>(call, next_work, operands, dw, swapped, AccumulateEpilogue{dw});
     return;
   }
   visit_element(dw.dtype, [&](auto element) {
-    multiply_columns<decltype(element)>(call, next_work, operands, dw, StoreEpilogue{dw.matrices});
+    multiply_columns<decltype(element)>(call, next_work, operands, dw, swapped,
+                                        StoreEpilogue{dw.matrices});
   });
 }
 

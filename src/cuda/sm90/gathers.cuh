@@ -1,8 +1,8 @@
 // TMA cannot gather. So the loader warp copies a gathered operand itself, 16 bytes a lane, to where
-// TMA would have put it: swizzled, and with zeros for what lies past an edge. Eight lanes take a
-// row of a box, and so the warp takes four rows in a pass.
+// TMA would have put it: swizzled, and with zeros for what lies past an edge.
 //
-// A gather is made for a tile. Its copy() is called by the whole warp, for each step in turn.
+// A gather is made for a tile, and the whole warp calls copy() for each step in turn. Beside the
+// MMAs that warp gets through about 200 instructions in a step, so every one counts.
 #pragma once
 
 #include <cstdint>
@@ -15,121 +15,138 @@
 
 namespace moefuse::cuda::sm90 {
 
-// One lane's vectors in consecutive boxes.
-class GatherLane {
+// The warp takes eight rows in a pass, which is the period of the swizzle, and four lanes share a
+// row. With eight to a row, a copy would take whole cache lines, but need twice the addresses.
+constexpr int kPassRows = 8;
+constexpr int kRowLanes = kWarpSize / kPassRows;
+
+// This lane's. Eight lanes write together, and rows four apart share no bank.
+__device__ __forceinline__ int row_in_pass() {
+  return lane_index() / 8 + lane_index() / kRowLanes % 2 * 4;
+}
+
+// One lane's copies of a step: kRows rows, which count on through consecutive boxes, kBoxes wide.
+template <int kRows, int kBoxes>
+class RowCopies {
  public:
-  static constexpr int kRowLanes = kBoxSize / kVectorElements;
-  static constexpr int kPassRows = kWarpSize / kRowLanes;
-  static constexpr int kWarpPasses = kWarpSize / kPassRows;
-  static constexpr int kNoToken = -1;
+  static constexpr int kPasses = kRows / kPassRows;
 
-  static __device__ int column() { return lane_index() % kRowLanes * kVectorElements; }
-
-  // Given that lane l has the token of row l, the one of this lane's row in a pass.
-  static __device__ __forceinline__ int token_in(int pass, int of_lane) {
-    return from_lane(of_lane, pass % kWarpPasses * kPassRows + row());
+  template <class TokenOfPass>
+  __device__ __forceinline__ RowCopies(const Matrix& rows, int column, TokenOfPass token_of) {
+    const auto* first = rows.at<std::uint16_t>(0, column + vector() * kVectorElements);
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      sources_[pass] = rows_below<std::uint16_t>(first, token_of(pass), rows);
+    }
   }
 
-  // Rows count on through the boxes.
-  static __device__ __forceinline__ Vector* target(Box* boxes, int pass) {
-    const int in_pattern = pass % 2 * kPassRows + row();
-    const int vector = in_pattern * kRowLanes + (lane_index() % kRowLanes ^ in_pattern);
-    return reinterpret_cast<Vector*>(boxes) + vector + pass / 2 * 2 * kWarpSize;
+  // The first `zero_rows`, and all from `columns` on, become zeros and are not read.
+  //
+  // The branch also has all addresses worked out before it. A copy holds on to the registers of its
+  // address for some 50 cycles, and ptxas would otherwise put every address in the same two.
+  __device__ __forceinline__ void start(const Box* boxes, int zero_rows, int columns) const {
+    if (zero_rows <= 0 && columns >= kBoxes * kBoxSize) {
+      start_where(boxes, [](int /*above*/, int /*ahead*/) { return true; });
+    } else {
+      start_where(boxes, [&](int above, int ahead) {
+        return above >= zero_rows - row_in_pass() && (ahead + vector()) * kVectorElements < columns;
+      });
+    }
   }
 
  private:
-  static __device__ int row() { return lane_index() / kRowLanes; }
-};
+  static constexpr int kRowVectors = kBoxSize / kVectorElements;
 
-// The batch's rows are the tile's lines, so each lane's tokens stay the same.
-class LineGather {
- public:
-  __device__ __forceinline__ LineGather(const Matrix& rows, const Tile& tile, int first_column)
-      : rows_(rows), column_(first_column + GatherLane::column()) {
-    int of_lane[kTileLines / kWarpSize];
-#pragma unroll
-    for (int i = 0; i < kTileLines / kWarpSize; ++i) {
-      const int line = i * kWarpSize + lane_index();
-      of_lane[i] = tile.has_any_line(line, 1) ? __ldg(rows.tokens + tile.origin + line)
-                                              : GatherLane::kNoToken;
-    }
+  static __device__ int vector() { return lane_index() % kRowLanes; }
+
+  template <class Exists>
+  __device__ __forceinline__ void start_where(const Box* boxes, Exists exists) const {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      tokens_[pass] = GatherLane::token_in(pass, of_lane[pass / GatherLane::kWarpPasses]);
-    }
-  }
-
-  __device__ __forceinline__ void copy(Box* boxes) {
-    const auto* first = rows_.at<std::uint16_t>(0, column_);
-    const int least_token = column_ < rows_.columns ? 0 : kMaxRows;
+      const int above = pass * kPassRows;
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      start_copy_or_clear(GatherLane::target(boxes, pass),
-                          rows_below<std::uint16_t>(first, tokens_[pass], rows_),
-                          tokens_[pass] >= least_token);
-    }
-    column_ += kBoxSize;
-  }
-
- private:
-  static constexpr int kPasses = kTileLines / GatherLane::kPassRows;
-
-  const Matrix& rows_;
-  int column_;
-  int tokens_[kPasses];
-};
-
-// The batch's rows are summed over. Each step has tokens of its own, which are read a step ahead.
-// A short one has its zeros first, as the other operand has (see operands.cuh).
-template <int kBoxes>
-class DepthGather {
- public:
-  __device__ __forceinline__ DepthGather(const Matrix& rows, const Tile& tile, int first_column)
-      : rows_(rows),
-        first_(rows.at<std::uint16_t>(0, first_column + GatherLane::column())),
-        columns_(rows.columns - first_column - GatherLane::column()),
-        end_(rows.tokens + tile.depth_begin + tile.depth),
-        remaining_(tile.depth) {
-    read_tokens();
-  }
-
-  __device__ __forceinline__ void copy(Box* boxes) {
-    int tokens[kPasses];
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      tokens[pass] = GatherLane::token_in(pass, of_lane_[pass / GatherLane::kWarpPasses]);
-    }
-    remaining_ -= kBoxSize;
-    read_tokens();
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const auto* source = rows_below<std::uint16_t>(first_, tokens[pass], rows_);
-#pragma unroll
-      for (int box = 0; box < kBoxes; ++box) {
-        const int column = box * kBoxSize;
-        start_copy_or_clear(GatherLane::target(boxes + box, pass), source + column,
-                            tokens[pass] >= 0 && column < columns_);
+      for (int ahead = 0; ahead < kBoxes * kRowVectors; ahead += kRowLanes) {
+        const int swizzled = (ahead % kRowVectors + vector()) ^ row_in_pass();
+        const SharedAddress in_first_pass =
+            address_of(boxes) + (row_in_pass() * kRowVectors + swizzled) * kVectorBytes;
+        const int first_row = ahead / kRowVectors * kRows + above;
+        start_copy_or_clear(in_first_pass + first_row * kRowVectors * kVectorBytes,
+                            sources_[pass] + ahead * kVectorElements, exists(above, ahead));
       }
     }
   }
 
- private:
-  static constexpr int kPasses = kBoxSize / GatherLane::kPassRows;
+  const std::uint16_t* sources_[kPasses];
+};
 
-  __device__ __forceinline__ void read_tokens() {
+// The batch's rows are the tile's lines, with its padding on top.
+class LineGather {
+  using Copies = RowCopies<kTileLines, 1>;
+
+ public:
+  __device__ __forceinline__ LineGather(const Matrix& rows, const Tile& tile, int first_column)
+      : rows_(rows), first_column_(first_column), padding_(tile.line_begin) {
 #pragma unroll
-    for (int i = 0; i < kBoxSize / kWarpSize; ++i) {
-      const int from_end = larger(remaining_, kBoxSize) - i * kWarpSize - lane_index();
-      of_lane_[i] = from_end <= remaining_ ? __ldg(end_ - from_end) : GatherLane::kNoToken;
+    for (int pass = 0; pass < Copies::kPasses; ++pass) {
+      const int line = pass * kPassRows + row_in_pass();
+      tokens_[pass] = load_read_only_if<int>(line >= padding_, rows.tokens + tile.origin + line);
+    }
+  }
+
+  __device__ __forceinline__ void copy(const Box* boxes, int step) const {
+    const int column = first_column_ + step * kBoxSize;
+    Copies(rows_, column, [&](int pass) {
+      return tokens_[pass];
+    }).start(boxes, padding_, rows_.columns - column);
+  }
+
+ private:
+  const Matrix& rows_;
+  int first_column_;
+  int padding_;
+  int tokens_[Copies::kPasses];
+};
+
+// The batch's rows are summed over, and their columns are the tile's lines. A short step has its
+// zeros first, as the other operand has (see operands.cuh).
+//
+// Tokens are read for several steps at once. Lane l holds row l % kPassRows of each pass of step
+// l / kPassRows.
+class DepthGather {
+  using Copies = RowCopies<kBoxSize, kTileLines / kBoxSize>;
+  static constexpr unsigned kHeldSteps = kWarpSize / kPassRows;
+
+ public:
+  __device__ __forceinline__ DepthGather(const Matrix& rows, const Tile& tile)
+      : rows_(rows), tile_(tile) {
+    read_tokens(tile.depth);
+  }
+
+  __device__ __forceinline__ void copy(const Box* boxes, int step) {
+    const int remaining = tile_.depth - step * kBoxSize;
+    const auto lane = static_cast<int>(step % kHeldSteps * kPassRows) + row_in_pass();
+    const Copies copies(rows_, tile_.origin,
+                        [&](int pass) { return from_lane(tokens_[pass], lane); });
+    if ((step + 1) % kHeldSteps == 0) read_tokens(remaining - kBoxSize);
+    copies.start(boxes, kBoxSize - remaining, tile_.line_end);
+  }
+
+ private:
+  // From the step that begins this many rows before the end.
+  __device__ __forceinline__ void read_tokens(int remaining) {
+    remaining -= lane_index() / kPassRows * kBoxSize;
+    const int from_end = larger(remaining, kBoxSize) - lane_index() % kPassRows;
+    const int* first = rows_.tokens + (tile_.depth_begin + tile_.depth - from_end);
+#pragma unroll
+    for (int pass = 0; pass < Copies::kPasses; ++pass) {
+      const int above = pass * kPassRows;
+      tokens_[pass] = load_read_only_if<int>(from_end - remaining <= above, first + above);
     }
   }
 
   const Matrix& rows_;
-  const std::uint16_t* first_;
-  int columns_;  // from this lane's first on
-  const int* end_;
-  int remaining_;
-  int of_lane_[kBoxSize / kWarpSize];
+  const Tile& tile_;
+  int tokens_[Copies::kPasses];
 };
 
 }  // namespace moefuse::cuda::sm90

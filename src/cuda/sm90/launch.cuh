@@ -78,20 +78,24 @@ void multiply_rows(const Call& call, int* next_work, const Blocks& x, const Weig
   using Mainloop = MainloopFp8<RowwiseBlocks, ScaledWeights>;
   using Schedule = RowSchedule<Padding::kBelow>;
   const Schedule schedule{call.plan, boxes.tiles(), w.parts[0].columns()};
-  launch_gemm(
-      call.queue,
-      Gemm<T, Mainloop, Schedule, Epilogue>{
-          {{x}, ScaledWeights(w)}, schedule, boxes, bias, epilogue, to_clear(call, with_spare_rows), next_work});
+  launch_gemm(call.queue, Gemm<T, Mainloop, Schedule, Epilogue>{{{x}, ScaledWeights(w)},
+                                                                schedule,
+                                                                boxes,
+                                                                bias,
+                                                                epilogue,
+                                                                to_clear(call, with_spare_rows),
+                                                                next_work});
 }
 
-// epilogue(the sum over an expert's rows of left[r] right[r]^T), which is shaped as dw is stored.
+// epilogue(the sum over an expert's rows of left[r] right[r]^T), which is dw or if `swapped` its
+// transpose.
 template <class T, class Mainloop, class Epilogue>
 void multiply_columns(const Call& call, int* next_work, const Mainloop& left_and_right,
-                      const WeightGradient& dw, const Epilogue& epilogue,
+                      const WeightGradient& dw, bool swapped, const Epilogue& epilogue,
                       const ProductScale& scale = {}, bool in_runs = false) {
-  const ColumnBoxes boxes(dw.matrices.stored.columns);
-  const WeightSchedule schedule{call.plan, boxes.tiles(), dw.matrices.stored.rows, dw.accumulate,
-                                in_runs};
+  const ExpertMatrices product = swapped ? dw.matrices.transpose() : dw.matrices;
+  const ColumnBoxes boxes(product.columns());
+  const WeightSchedule schedule{call.plan, boxes.tiles(), product.rows(), dw.accumulate, in_runs};
   launch_gemm(call.queue,
               Gemm<T, Mainloop, WeightSchedule, Epilogue>{left_and_right, schedule, boxes, Bias{},
                                                           epilogue, Matrix{}, next_work, scale});

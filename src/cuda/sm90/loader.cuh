@@ -58,17 +58,20 @@ class Loader {
       const int column = gemm_.boxes.first_column(tile.first_box + lane_index() % kTileBoxes);
       const Places places(gemm_.mainloop.b.place(tile, column, part));
       const int steps = steps_of_part(tile);
-      const int claim_step = part == parts() - 1 ? larger(0, steps - Mainloop::kClaimAhead) : -1;
       gemm_.mainloop.load(tile, places, part, rank_, [&](int tma_bytes, auto fetch) {
         if constexpr (kTakesTurns) shared_.relay.loaded.wait(turn_.empty_parity());
+        int step = 0;
 #pragma unroll 1
-        for (int step = 0;; ++step) {
-          if (step == claim_step) have_next_claimed();
-          if (step == steps) break;
-          Barrier& full = shared_.ring.start_filling(position_, tma_bytes);
-          fetch(shared_.stages[position_.slot()], full, step);
-          __syncwarp();
-          position_.advance();
+        for (bool claims = part == parts() - 1;; claims = false) {
+          const int end = claims ? steps - Mainloop::kClaimAhead : steps;
+#pragma unroll 1
+          for (; step < end; ++step, position_.advance()) {
+            Barrier& full = shared_.ring.start_filling(position_, tma_bytes);
+            fetch(shared_.stages[position_.slot()], full, step);
+            __syncwarp();
+          }
+          if (!claims) break;
+          have_next_claimed();
         }
       });
     }

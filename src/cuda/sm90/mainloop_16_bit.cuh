@@ -27,7 +27,7 @@ struct Mainloop16Bit {
   static constexpr int kMultiplierRegisters = 192;
   static constexpr bool kLooksAhead = false;  // a held strip takes the registers for it
   static constexpr bool kTakesTensorScales = true;
-  static constexpr int kLoaders = 1;
+  static constexpr int kLoaders = A::kLoaders;
   // The stages in flight cover either claiming a tile or starting on it, but not both at once. So
   // the next tile is claimed this many steps before the end, which is still late enough for
   // balance.
@@ -39,43 +39,32 @@ struct Mainloop16Bit {
   B b;
 
   [[nodiscard]] __device__ int loader_arrivals() const {
-    return a.is_gathered() || b.is_gathered() ? 1 + kWarpSize : 1;
+    return a.is_gathered() ? 1 + kWarpSize : 1;
   }
 
   template <class Steps>
   __device__ __forceinline__ void load(const Tile& tile, const Places<Place>& places, int part,
                                        int rank, Steps for_each_step) const {
-    const auto load_left = [&](Stage& stage, Barrier& full, int step) {
+    const auto load_right = [&](Stage& stage, Barrier& full, int step) {
+      load_right_boxes(stage.b, b.map, full, tile, rank, [&](int box) {
+        return b.locate(tile, places.of_box[box], step * kStepDepth);
+      });
+    };
+    if (a.is_gathered()) {
+      auto gather = a.gather(tile, part);
+      return for_each_step(sizeof(Stage::b), [&](Stage& stage, Barrier& full, int step) {
+        gather.copy(stage.a, step);
+        full.arrive_after_copies();
+        if (elect_one()) load_right(stage, full, step);
+      });
+    }
+    for_each_step(sizeof(Stage), [&](Stage& stage, Barrier& full, int step) {
+      if (!elect_one()) return;
       const int depth = part * tile.depth + step * kStepDepth;
 #pragma unroll
       for (int box = 0; box < kMultiplierGroups; ++box) {
         load_box(&stage.a[box], a.map, a.locate(tile, box * kBoxSize, depth), full);
       }
-    };
-    const auto load_right = [&](Stage& stage, Barrier& full, int step) {
-#pragma unroll
-      for (int box = 0; box < kTileBoxes; ++box) {
-        load_right_box(&stage.b[box], b.map, b.locate(tile, places.of_box[box], step * kStepDepth),
-                       full, tile.shares_boxes, box % kPairSize == rank);
-      }
-    };
-    const auto gather_beside = [&](auto gather, auto gathered_boxes, auto load_other) {
-      constexpr int kOtherBytes = sizeof(Stage) - sizeof(Stage{}.*gathered_boxes);
-      for_each_step(kOtherBytes, [&](Stage& stage, Barrier& full, int step) {
-        if (elect_one()) load_other(stage, full, step);
-        __syncwarp();
-        gather.copy(stage.*gathered_boxes);
-        full.arrive_after_copies();
-      });
-    };
-
-    if (a.is_gathered()) return gather_beside(a.gather(tile, part), &Stage::a, load_right);
-    if constexpr (B::kMayBeGathered) {
-      if (b.is_gathered()) return gather_beside(b.gather(tile, part), &Stage::b, load_left);
-    }
-    for_each_step(sizeof(Stage), [&](Stage& stage, Barrier& full, int step) {
-      if (!elect_one()) return;
-      load_left(stage, full, step);
       load_right(stage, full, step);
     });
   }
@@ -93,9 +82,7 @@ struct Mainloop16Bit {
     for (int step = 0; step < steps; ++step) {
       const Stage& stage = shared.stages[position.slot()];
       shared.ring.wait_until_full(position);
-#ifdef FENCE
-      asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-#endif
+      show_copies_to_mmas();
       open_mma_group();
 #pragma unroll
       for (int slice = 0; slice < kBoxSlices; ++slice) {

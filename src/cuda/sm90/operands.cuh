@@ -8,7 +8,7 @@
 // piece with n rows too few starts at offset -n: zeros first, then its rows, ending on its last
 // one. One immutable map thus clips at any row, for any counts.
 //
-// An operand that is_gathered() has no map, and gives a gather() instead.
+// A left operand that is_gathered() has no map, and gives a gather() instead.
 #pragma once
 
 #include <cuda.h>
@@ -16,6 +16,7 @@
 
 #include "core/integers.hpp"
 #include "core/views.hpp"
+#include "cuda/schedule.hpp"
 #include "cuda/sm90/gathers.cuh"
 #include "cuda/sm90/ptx.cuh"
 #include "cuda/sm90/tensor_map.hpp"
@@ -38,32 +39,33 @@ struct Places {
   }
 };
 
-// If the pair shares its columns, each block loads every other box, for both.
-template <class Coordinates>
-__device__ __forceinline__ void load_right_box(Box* box, const CUtensorMap& map, Coordinates at,
-                                               Barrier& full, bool is_shared, bool is_own) {
-  if (!is_shared) {
-    load_box(box, map, at, full);
-  } else if (is_own) {
-    load_box_for_pair(box, map, at, full);
+// If the pair shares its columns, each block loads every other box, for both. at(box) gives a box's
+// coordinates. A branch for each box would take the loader half a step.
+template <class At>
+__device__ __forceinline__ void load_right_boxes(Box* boxes, const CUtensorMap& map, Barrier& full,
+                                                 const Tile& tile, int rank, At at) {
+  if (tile.shares_boxes) {
+#pragma unroll
+    for (int box = 0; box < kTileBoxes; box += kPairSize) {
+      load_box_for_pair(&boxes[box + rank], map, rank == 0 ? at(box) : at(box + 1), full);
+    }
+  } else {
+#pragma unroll
+    for (int box = 0; box < kTileBoxes; ++box) load_box(&boxes[box], map, at(box), full);
   }
 }
 
-struct BatchRows {
-  static constexpr bool kMayBeGathered = true;
+// The batch's rows are the tile's lines. Whether they are gathered is left to run time, which
+// halves the number of kernels.
+struct RowsAsLines {
+  static constexpr Contiguous kContiguous = Contiguous::kDepth;
+  static constexpr int kLoaders = 1;  // their epilogues cannot spare a finisher
   CUtensorMap map;
   Matrix rows;
 
-  explicit BatchRows(const Matrix& source) : map(map_batch(source)), rows(source) {}
+  explicit RowsAsLines(const Matrix& source) : map(map_batch(source)), rows(source) {}
 
   [[nodiscard]] __device__ bool is_gathered() const { return rows.tokens != nullptr; }
-};
-
-// The batch's rows are the tile's lines.
-struct RowsAsLines : BatchRows {
-  static constexpr Contiguous kContiguous = Contiguous::kDepth;
-  using BatchRows::BatchRows;
-
   [[nodiscard]] __device__ LineGather gather(const Tile& tile, int part) const {
     return {rows, tile, part * tile.depth};
   }
@@ -74,14 +76,12 @@ struct RowsAsLines : BatchRows {
 };
 
 // The batch's rows are summed over. Both operands put a short step's zeros in the same place.
-struct RowsAsDepth : BatchRows {
+struct RowsAsDepth {
   using Place = int;
   static constexpr Contiguous kContiguous = Contiguous::kOutput;
-  using BatchRows::BatchRows;
+  CUtensorMap map;
 
-  [[nodiscard]] __device__ DepthGather<kTileBoxes> gather(const Tile& tile, int /*part*/) const {
-    return {rows, tile, tile.first_box * kBoxSize};
-  }
+  explicit RowsAsDepth(const Matrix& rows) : map(map_batch(rows)) {}
 
   static __device__ int depth_parts() { return 1; }
   static __device__ int place(const Tile& /*tile*/, int column, int /*part*/) { return column; }
@@ -92,12 +92,16 @@ struct RowsAsDepth : BatchRows {
 };
 
 // The same as the left operand, whose lines are counted from the tile's origin.
+template <bool kGathered>
 struct RowsAsDepthOfLines : RowsAsDepth {
-  using RowsAsDepth::RowsAsDepth;
+  static constexpr int kLoaders = kGathered ? 2 : 1;  // one has no time left to claim a tile
+  Matrix rows;
 
-  [[nodiscard]] __device__ DepthGather<kTileLines / kBoxSize> gather(const Tile& tile,
-                                                                     int /*part*/) const {
-    return {rows, tile, tile.origin};
+  explicit RowsAsDepthOfLines(const Matrix& source) : RowsAsDepth(source), rows(source) {}
+
+  static __device__ bool is_gathered() { return kGathered; }
+  [[nodiscard]] __device__ DepthGather gather(const Tile& tile, int /*part*/) const {
+    return {rows, tile};
   }
 
   static __device__ int3 locate(const Tile& tile, int line, int depth) {
@@ -111,7 +115,6 @@ template <Contiguous kLayout>
 struct ExpertWeights {
   using Place = WeightPlace;
   static constexpr Contiguous kContiguous = kLayout;
-  static constexpr bool kMayBeGathered = false;
   CUtensorMap map{};
   WeightLocator locator;
   int parts_side_by_side;
@@ -121,7 +124,6 @@ struct ExpertWeights {
     map = map_experts(locator.base(), weights.parts[0].stored);
   }
 
-  static __device__ bool is_gathered() { return false; }
   [[nodiscard]] __device__ int depth_parts() const { return parts_side_by_side; }
   [[nodiscard]] __device__ WeightPlace place(const Tile& tile, int column, int part) const {
     return locator.place(tile.expert, column, part);

@@ -15,21 +15,29 @@ void linear(const Call& call, int* next_work, const Matrix& x, const Weights& w,
 
 void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, const Matrix& x,
                         const WeightGradient& dw, bool in_runs) {
-  // (dy^T x)^T = x^T dy: a transposed gradient is the same product with its operands swapped.
-  const Matrix& left = dw.matrices.transposed ? x : dy;
-  const Matrix& right = dw.matrices.transposed ? dy : x;
-  const auto launch_with = [&](auto epilogue, const ProductScale& before_rounding) {
+  // (dy^T x)^T = x^T dy: a transposed gradient is the same product with its operands swapped. But
+  // only the left one can be gathered, and then the product may be the transpose of what is stored.
+  const bool swapped = x.tokens != nullptr || (dw.matrices.transposed && dy.tokens == nullptr);
+  const Matrix& left = swapped ? x : dy;
+  const auto launch_with = [&](auto on_left, auto epilogue, const ProductScale& before_rounding) {
     visit_element(call.dtype, [&](auto element) {
       using T = decltype(element);
-      const Mainloop16Bit<T, RowsAsDepthOfLines, RowsAsDepth> operands{RowsAsDepthOfLines(left),
-                                                                       RowsAsDepth(right)};
-      multiply_columns<T>(call, next_work, operands, dw, epilogue, before_rounding, in_runs);
+      const Mainloop16Bit<T, decltype(on_left), RowsAsDepth> operands{
+          on_left, RowsAsDepth(swapped ? dy : x)};
+      multiply_columns<T>(call, next_work, operands, dw, swapped, epilogue, before_rounding,
+                          in_runs);
     });
   };
-  if (dw.accumulate || dw.dtype != call.dtype) {
-    launch_with(AccumulateEpilogue{dw, {dy.amax, x.amax}}, {});
+  using Gathered = RowsAsDepthOfLines<true>;
+  using InPlace = RowsAsDepthOfLines<false>;
+  if (swapped != dw.matrices.transposed) {
+    launch_with(Gathered(left), TransposingStoreEpilogue{dw.matrices}, {});
+  } else if (left.tokens != nullptr) {
+    launch_with(Gathered(left), StoreEpilogue{dw.matrices}, {});
+  } else if (dw.accumulate || dw.dtype != call.dtype) {
+    launch_with(InPlace(left), AccumulateEpilogue{dw, {dy.amax, x.amax}}, {});
   } else {
-    launch_with(StoreEpilogue{dw.matrices}, {dy.amax, x.amax});
+    launch_with(InPlace(left), StoreEpilogue{dw.matrices}, {dy.amax, x.amax});
   }
 }
 
