@@ -14,7 +14,7 @@ ROOT = Path(__file__).parent.parent
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoint")
-    make_model("olmoe").save_pretrained(folder)
+    make_model("olmoe", initializer_range=0.1).save_pretrained(folder)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.train([str(ROOT / "LICENSE")], tokenizers.trainers.BpeTrainer(vocab_size=VOCABULARY))
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)

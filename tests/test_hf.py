@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import math
 
 import peft
 import pytest
 import torch
 import transformers
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
+from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 import moefuse
 from hf_models import FAMILIES, draw_tokens, experts_of, loss_and_gradients, make_model
@@ -68,6 +70,9 @@ def assert_follows_eager(model, tokens):
 @families
 def test_loss_and_gradients_are_those_of_eager(device, family):
     model = make_model(family, device)
+    if family == "gpt_oss" and device.type == "cuda":
+        for experts in experts_of(model):  # in 16 bits, a few z would round across the clamp
+            experts.limit = math.inf
     assert None not in moefuse.hf.describe_gates(model).values()
     assert_follows_eager(model, draw_tokens(device))
 
@@ -262,20 +267,25 @@ def test_fp8_experts_compile(device):
     assert compiled(x, *routing).equal(fp8(x, *routing))
 
 
-def test_an_fp8_checkpoint_loads_and_generates(tmp_path, gpu):
+@pytest.mark.parametrize("width", [128, 256])
+def test_an_fp8_checkpoint_loads_and_generates(monkeypatch, tmp_path, device, width):
     """Only its experts are in FP8: transformers would fetch a kernel for the other layers."""
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 128}
+    if device.type == "cpu":  # where it would dequantize the model
+        monkeypatch.setattr(
+            FineGrainedFP8HfQuantizer, "validate_environment", lambda *_, **__: None
+        )
+    sizes = {"hidden_size": 256, "moe_intermediate_size": width}
     make_model("qwen3_moe", dtype=torch.bfloat16, **sizes).save_pretrained(tmp_path / "bf16")
     skipped = ["lm_head", "q_proj", "k_proj", "v_proj", "o_proj"]
     config = transformers.FineGrainedFP8Config(modules_to_not_convert=skipped)
 
     def load(name, **options):
         return transformers.AutoModelForCausalLM.from_pretrained(
-            tmp_path / name, device_map="cuda", experts_implementation="moefuse", **options
+            tmp_path / name, device_map=device.type, experts_implementation="moefuse", **options
         )
 
     load("bf16", quantization_config=config).save_pretrained(tmp_path / "fp8")
-    model, tokens = load("fp8"), draw_tokens(gpu)
+    model, tokens = load("fp8"), draw_tokens(device)
     assert experts_of(model)[0].down_proj.dtype == torch.float8_e4m3fn
     ours, expected = (own(tokens).logits.float() for own in (model, load("bf16")))
     assert ((ours - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < 0.15

@@ -7,6 +7,7 @@
 
 #include "core/blocks.hpp"
 #include "cuda/magnitudes.cuh"
+#include "cuda/shared_memory.cuh"
 #include "cuda/strip.cuh"
 #include "cuda/tile.hpp"
 #include "cuda/vector.cuh"

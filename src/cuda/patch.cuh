@@ -6,6 +6,7 @@
 #include "core/integers.hpp"
 #include "core/views.hpp"
 #include "cuda/schedule.hpp"
+#include "cuda/shared_memory.cuh"
 #include "cuda/strip.cuh"
 #include "cuda/vector.cuh"
 

@@ -7,6 +7,7 @@
 
 #include "cuda/block_lines.cuh"
 #include "cuda/mma_sync.cuh"
+#include "cuda/shared_memory.cuh"
 #include "cuda/strip.cuh"
 #include "cuda/vector.cuh"
 #include "numerics/hadamard.hpp"

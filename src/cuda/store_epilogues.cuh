@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "core/views.hpp"
+#include "cuda/shared_memory.cuh"
 #include "cuda/strip.cuh"
 #include "cuda/tile.hpp"
 #include "cuda/vector.cuh"

@@ -23,8 +23,9 @@ struct SlotValues {
 
   [[nodiscard]] MOEFUSE_HOST_DEVICE RowScalars of_token(int token) const {
     if (!*this) return {};
-    return {static_cast<char*>(data) + token * token_stride * std::int64_t(size_of(dtype)), dtype,
-            stride};
+    return {
+        static_cast<char*>(data) + token * token_stride * static_cast<std::int64_t>(size_of(dtype)),
+        dtype, stride};
   }
 
   [[nodiscard]] MOEFUSE_HOST_DEVICE std::int64_t integer(int token, int k) const {

@@ -111,7 +111,8 @@ class Routed : public Interface {
   Routed() {
     moe.experts = mlp;
     moe.experts.counts = moe.experts.probs = {};
-    moe.expert_ids = {ids.data(), MOEFUSE_INT32, MOEFUSE_CPU, 2, {kRows, kTopK}, {kTopK, 1}, nullptr};
+    moe.expert_ids = {ids.data(),     MOEFUSE_INT32, MOEFUSE_CPU, 2,
+                      {kRows, kTopK}, {kTopK, 1},    nullptr};
   }
 
   void expect_routed_refusal(const std::string& message) {

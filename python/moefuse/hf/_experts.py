@@ -29,10 +29,10 @@ def forward(
     w1: Weight | GateUp
     w2: Weight
     if first.itemsize == 1:
-        scales = getattr(module, f"{name}_scale_inv")
         _require_fp8_blocks(module, first)
+        scales = _scales(module, name)
         w1 = _fp8_gate_up(module, first, scales)
-        w2 = _fp8(module, second, module.down_proj_scale_inv)
+        w2 = _fp8(module, second, _scales(module, "down_proj"))
         if not isinstance(recipe, FP8Block):  # activations get scales like the weights'
             recipe = FP8Block(power_of_two=scales.itemsize == 1)
     else:
@@ -100,6 +100,13 @@ def _require_fp8_blocks(module: Any, weight: Tensor) -> None:
         raise ValueError(
             f"activation_scheme: expected 'dynamic', got {module.activation_scheme!r}; {advice}"
         )
+
+
+def _scales(module: Any, name: str) -> Tensor:
+    """[E, row blocks, column blocks]. Saving a model drops any of those that is 1."""
+    experts, _, columns = getattr(module, name).shape
+    scales: Tensor = getattr(module, f"{name}_scale_inv")
+    return scales.reshape(experts, -1, 1 if module.block_size is None else blocks_in(columns))
 
 
 def _fp8(module: Any, weight: Tensor, scales: Tensor) -> QuantizedTensor:

@@ -11,6 +11,7 @@
 
 #include "core/integers.hpp"
 #include "cuda/microcodes.cuh"
+#include "cuda/shared_memory.cuh"
 #include "cuda/sm80/loaders.cuh"
 #include "cuda/sm80/mainloop.cuh"
 #include "cuda/sm80/operands.cuh"

@@ -45,7 +45,7 @@ union alignas(128) SharedStorage {
   static constexpr int kSlabs = Shape::kBoxes / kSlabBoxes;
   static constexpr int kStrips = Shape::kLines / kStripLines;
 
-  Stage<Shape> stages[kStages];
+  Stage<Shape> stages[kStages];  // a mainloop may lay out all of Shape::kSharedBytes in its own way
   StripBuffer slabs[kSlabs][kStrips];
 };
 

@@ -8,6 +8,7 @@
 #include "core/integers.hpp"
 #include "core/views.hpp"
 #include "cuda/microcodes.cuh"
+#include "cuda/shared_memory.cuh"
 #include "cuda/sm80/box.hpp"
 #include "cuda/vector.cuh"
 

@@ -4,6 +4,7 @@
 
 #include "core/blocks.hpp"
 #include "core/integers.hpp"
+#include "cuda/shared_memory.cuh"
 #include "cuda/sm80/box.hpp"
 #include "cuda/sm80/loaders.cuh"
 #include "cuda/sm80/mma.cuh"
@@ -123,6 +124,7 @@ struct Mainloop {
     } else {
       // Codes that wait to be expanded take the registers of a second slice. Instead the two warps
       // that share a scheduler work in opposite order: one expands while the other multiplies.
+      // Narrow tiles leave that to the other thread blocks.
       const bool fills_first = Shape::kIsNarrow || warp_index() < Shape::kWarps / 2;
 #pragma unroll 1
       for (int step = 0;; ++step) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cuda/mma_sync.cuh"
+#include "cuda/shared_memory.cuh"
 #include "cuda/sm80/box.hpp"
 #include "cuda/tile.hpp"
 #include "cuda/vector.cuh"

@@ -71,8 +71,9 @@ class RowGemm {
       using Format = decltype(format);
       return OnCodes<Format, kLayout>{{x}, MicroscaledWeights<Format, kLayout>(w)};
     };
-    if (!w.weights.microscales[0])
+    if (!w.weights.microscales[0]) {
       return On<ExpertWeights<kLayout>>{{x}, ExpertWeights<kLayout>(w.weights)};
+    }
     return w.format == Microformat::kMxfp8 ? on_codes(Mxfp8{0.0F}) : on_codes(Nvfp4{0.0F});
   }
 

@@ -25,8 +25,9 @@ class HopperBackend final : public sm80::PortableBackend {
   }
 
   [[nodiscard]] const char* configuration(const Weights& w) const override {
-    if (batch().recipe.kind == Recipe::kFp8Blocks)
+    if (batch().recipe.kind == Recipe::kFp8Blocks) {
       return "sm90, whole tiles: as always for FP8 blocks";
+    }
     return takes_narrow_tiles(w) ? PortableBackend::configuration(w)
                                  : "sm90, whole tiles: there are too many rows for narrow ones";
   }

@@ -9,6 +9,7 @@
 
 #include "core/integers.hpp"
 #include "core/views.hpp"
+#include "cuda/shared_memory.cuh"
 #include "cuda/sm90/wgmma.cuh"
 #include "cuda/tile.hpp"
 #include "cuda/vector.cuh"
@@ -95,9 +96,8 @@ class LineGather {
 
   __device__ __forceinline__ void copy(const Box* boxes, int step) const {
     const int column = first_column_ + step * kBoxSize;
-    Copies(rows_, column, [&](int pass) {
-      return tokens_[pass];
-    }).start(boxes, padding_, rows_.columns - column);
+    const Copies copies(rows_, column, [&](int pass) { return tokens_[pass]; });
+    copies.start(boxes, padding_, rows_.columns - column);
   }
 
  private:

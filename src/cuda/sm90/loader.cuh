@@ -60,6 +60,7 @@ class Loader {
       const int steps = steps_of_part(tile);
       gemm_.mainloop.load(tile, places, part, rank_, [&](int tma_bytes, auto fetch) {
         if constexpr (kTakesTurns) shared_.relay.loaded.wait(turn_.empty_parity());
+        // In two legs, as a claim within the loop over steps would lengthen every one of them.
         int step = 0;
 #pragma unroll 1
         for (bool claims = part == parts() - 1;; claims = false) {

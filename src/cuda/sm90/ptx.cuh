@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "cuda/shared_memory.cuh"
 #include "cuda/vector.cuh"
 
 namespace moefuse::cuda::sm90 {

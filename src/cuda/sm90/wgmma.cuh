@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "cuda/shared_memory.cuh"
 #include "cuda/sm90/ptx.cuh"
 #include "cuda/tile.hpp"
 #include "numerics/floats.hpp"
