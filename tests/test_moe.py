@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import moefuse
 import routes
@@ -76,6 +78,22 @@ def test_exact(device, dtype, transposed, tokens, experts, top_k, hidden, width)
         device, dtype, tokens, experts, top_k, hidden=hidden, width=width, transposed=transposed
     )
     assert_equals_reference(problem)
+
+
+@settings(max_examples=40)
+@given(
+    shape=st.tuples(st.integers(1, 400), st.integers(1, 40), st.integers(1, 5)),
+    vectors=st.tuples(st.integers(1, 45), st.integers(1, 25)),
+    skipped=st.sampled_from([0.0, 0.1, 0.9]),
+    transposed=st.booleans(),
+    interleave=st.sampled_from([None, 1, 8]),
+)
+def test_any_shape(device, shape, vectors, skipped, transposed, interleave):
+    options = {"skipped": skipped, "transposed": transposed, "interleave": interleave}
+    hidden, width = (8 * count for count in vectors)
+    assert_equals_reference(
+        exact_routed(device, torch.bfloat16, *shape, hidden=hidden, width=width, **options)
+    )
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ class Arena {
 
   void* take_bytes(std::size_t bytes) {
     static std::byte nowhere;
-    std::byte* piece = base_ != nullptr ? base_ + position_ : &nowhere;
+    void* piece = base_ != nullptr ? base_ + position_ : &nowhere;
     position_ += round_up(bytes, kAlignment);
     taken_ = std::max(taken_, position_);
     return bytes > 0 ? piece : nullptr;

@@ -17,7 +17,7 @@ namespace moefuse::cuda {
 namespace {
 
 constexpr int kMostSortWarps = 32;
-constexpr int kSortSharedInts = 48 * 1024 / sizeof(int);  // what a kernel gets without asking
+constexpr int kSortSharedInts = 48 * 1024 / int{sizeof(int)};  // what a kernel gets without asking
 
 // Each warp has a table of the experts in shared memory, and the thread block has one more.
 int sort_warps(int experts) { return smaller(kMostSortWarps, kSortSharedInts / experts - 1); }

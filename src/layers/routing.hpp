@@ -21,8 +21,9 @@ struct SlotValues {
 
   MOEFUSE_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
+  // These two are for values that are present.
+
   [[nodiscard]] MOEFUSE_HOST_DEVICE RowScalars of_token(int token) const {
-    if (!*this) return {};
     return {
         static_cast<char*>(data) + token * token_stride * static_cast<std::int64_t>(size_of(dtype)),
         dtype, stride};

@@ -50,7 +50,7 @@ class WarpWeights {
       start_copy_or_clear(&staged[copied_row() + below][lane_index() % kRowVectors],
                           source_ + below * stride_, below < rows);
     }
-    source_ += kRowVectors * kVectorBytes;
+    source_ += kRowVectors * sizeof(Vector);
     depth_ -= kDecodingDepth;
   }
 
@@ -68,6 +68,7 @@ class WarpWeights {
   static __device__ __forceinline__ void expand(
       const Staged& staged, std::uint32_t scales, int stage, int step,
       Fragments<Narrow::kWarpSide> (&slices)[kStepSlices]) {
+    const int first_vector = step * kStepVectors;
     const unsigned block = (stage * kDecodingSteps + step) * kStepBlocks;
     scales >>= block % ScaleAtom::kBlocks * 8;
     const std::uint32_t own_first = Codes<Format>::scale_pair(scales);
@@ -77,7 +78,7 @@ class WarpWeights {
       const int row = 8 * eighth + lane_index() / 4;
       const std::uint32_t first = from_lane(own_first, row);
       const std::uint32_t last = kStepBlocks > 1 ? from_lane(own_last, row) : first;
-      const Vector values = own_codes(&staged[row][step * kStepVectors])
+      const Vector values = own_codes(&staged[row][first_vector])
                                 .template expand<T>(Vector{first, first, last, last});
       const auto put = [&](int slice, std::uint32_t low, std::uint32_t high) {
         slices[slice].words[eighth / 2][eighth % 2 * 2] = low;
@@ -172,11 +173,11 @@ struct DecodingMainloop {
 #pragma unroll
       for (int step = 0; step < kDecodingSteps; ++step) {
         if (step > 0 && stage * kDecodingSteps + step == steps) break;  // its scales are padding
-        typename Sums::Operand rights[kStepSlices];
+        Sums::Operand rights[kStepSlices];
         Right::template expand<T>(ring[slot].right[warp_index()], scales, stage, step, rights);
 #pragma unroll
         for (int slice = 0; slice < kStepSlices; ++slice) {
-          typename Sums::Operand lefts;
+          Sums::Operand lefts;
           lefts.load<Side::kLeft, Contiguous::kDepth>(ring[slot].left[step], 0, slice);
           sums.add_product<T>(lefts, rights[slice]);
         }

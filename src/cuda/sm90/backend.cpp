@@ -33,23 +33,24 @@ class HopperBackend final : public sm80::PortableBackend {
   }
 
   void linear(const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y) override {
-    if (takes_narrow_tiles(w)) return PortableBackend::linear(x, w, bias, y);
-    sm90::linear(call(), next_counter(), x, located(w), bias, y);
+    takes_narrow_tiles(w) ? PortableBackend::linear(x, w, bias, y)
+                          : sm90::linear(call(), next_counter(), x, located(w), bias, y);
   }
 
   void linear_activation(const Matrix& x, const Weights& w, const Bias& bias,
                          const ScaledActivation& activation, const Matrix& z,
                          const Matrix& h) override {
-    if (takes_narrow_tiles(w))
-      return PortableBackend::linear_activation(x, w, bias, activation, z, h);
-    sm90::linear_activation(call(), next_counter(), x, located(w), bias, activation, z, h);
+    takes_narrow_tiles(w)
+        ? PortableBackend::linear_activation(x, w, bias, activation, z, h)
+        : sm90::linear_activation(call(), next_counter(), x, located(w), bias, activation, z, h);
   }
 
   void linear_activation_backward(const Matrix& dy, const Weights& w,
                                   const ScaledActivation& activation, const Matrix& z,
                                   const ActivationGradients& gradients) override {
     if (takes_narrow_tiles(w)) {
-      return PortableBackend::linear_activation_backward(dy, w, activation, z, gradients);
+      PortableBackend::linear_activation_backward(dy, w, activation, z, gradients);
+      return;
     }
     sm90::linear_activation_backward(call(), next_counter(), dy, located(w), activation, z,
                                      gradients);
@@ -87,12 +88,13 @@ class HopperBackend final : public sm80::PortableBackend {
     sm90::sum_outer_products(call(), next_counter(), dy, x, on_device(dw));
   }
 
- private:
+ protected:
   [[nodiscard]] bool takes_narrow_tiles(const Weights& w) const override {
     const auto& codes = w.microscales[0];
     return has_rows_within(codes && !codes.across ? kFewRowsOfCodes : kFewRows);
   }
 
+ private:
   // With its addresses where a WeightLocator wants them.
   [[nodiscard]] Weights located(const Weights& weights) const {
     const bool is_carried = call().plan.experts <= WeightLocator::kMostCarriedAddresses;

@@ -52,11 +52,12 @@ struct Mainloop16Bit {
     };
     if (a.is_gathered()) {
       auto gather = a.gather(tile, part);
-      return for_each_step(sizeof(Stage::b), [&](Stage& stage, Barrier& full, int step) {
+      for_each_step(sizeof(Stage::b), [&](Stage& stage, Barrier& full, int step) {
         gather.copy(stage.a, step);
         full.arrive_after_copies();
         if (elect_one()) load_right(stage, full, step);
       });
+      return;
     }
     for_each_step(sizeof(Stage), [&](Stage& stage, Barrier& full, int step) {
       if (!elect_one()) return;
