@@ -1,6 +1,7 @@
 // From run-time values to the types that kernels are instantiated on.
 #pragma once
 
+#include <type_traits>
 #include <variant>
 
 #include "core/views.hpp"
@@ -21,6 +22,12 @@ void visit_element(DType dtype, Visitor visit) {
 template <class Visitor>
 void visit_any_element(DType dtype, Visitor visit) {
   dtype == DType::kFloat32 ? visit(float{}) : visit_element(dtype, visit);
+}
+
+// Calls `visit` with a constant that says whether a matrix of T is gathered. Only a layer's are.
+template <class T, class Visitor>
+void visit_gathered(const Matrix& matrix, Visitor visit) {
+  matrix.tokens != nullptr ? visit(std::bool_constant<sizeof(T) == 2>{}) : visit(std::false_type{});
 }
 
 // Calls `visit` with the activation's VectorActivation.

@@ -28,14 +28,14 @@ __device__ void raise_amax(const MicroscaledCopy& copy, int expert, float own) {
 
 // It runs backwards. So it begins with what the last kernel left in L2, and leaves there what the
 // next one begins with.
-template <class T>
+template <class T, bool kGathered>
 __global__ void __launch_bounds__(kPatchThreads, kResidentPatches<T>)
     measure_kernel(Plan plan, const __grid_constant__ Microscaling job) {
   const uint3 block{gridDim.x - 1 - blockIdx.x, gridDim.y - 1 - blockIdx.y, 0};
   const auto patch = MicroscaledPatch::of<T>(plan, job.tensor, job.grouped, block);
   if (patch.is_spare) return;
   auto* strips = staged_strips<T>();
-  patch.template stage<T, true>(strips, patch.group.rows);
+  patch.template stage<T, kGathered, true>(strips, patch.group.rows);
 
   const auto& [rowwise, columnwise] = job.copies;
   float plain = 0.0F;
@@ -108,7 +108,7 @@ constexpr int kResidentBlocks = smaller(
 // its expert, and the next patch loads as soon as this one is in registers.
 //
 // Results leave through a second buffer. An FP32 patch has the room of both, and is the only one.
-template <class T, class Format>
+template <class T, class Format, bool kGathered>
 __global__ void __launch_bounds__(kPatchThreads, (kResidentBlocks<T, Format>))
     microscale_kernel(Plan plan, const __grid_constant__ Microscaling job, int stride) {
   auto patch = MicroscaledPatch::of<T>(plan, first_patches(job.tensor, stride), job.grouped);
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kPatchThreads, (kResidentBlocks<T, Format>))
   patch.group.columns = job.tensor.stored.columns;
   auto* strips = staged_strips<T>();
   StripBuffer* scratch = staged_strips<BFloat16>() + (sizeof(T) == 2 ? kSlabStrips : 0);
-  patch.template start_staging<T, true>(strips, patch.group.rows);
+  patch.template start_staging<T, kGathered, true>(strips, patch.group.rows);
 
   __shared__ CopyRule<Format> rules[2];
   constexpr int kCopyThreads = kPatchThreads / 2;
@@ -136,7 +136,7 @@ __global__ void __launch_bounds__(kPatchThreads, (kResidentBlocks<T, Format>))
     next.across += stride;
     if (is_last && next.first_column() < next.group.columns) {
       __syncthreads();
-      next.start_staging<T, true>(strips, next.group.rows);
+      next.start_staging<T, kGathered, true>(strips, next.group.rows);
     }
     copy.make_from(lines);
   };
@@ -195,8 +195,11 @@ void measure(const Call& call, const Microscaling& job) {
   const dim3 grid = MicroscaledPatch::grid(call.plan, job.tensor, job.grouped);
   visit_any_element(job.dtype, [&](auto element) {
     using T = decltype(element);
-    if constexpr (sizeof(T) == 4) allow_shared_bytes(measure_kernel<T>, kStagedBytes<T>);
-    launch(measure_kernel<T>, {grid, kPatchThreads, kStagedBytes<T>}, call.queue, call.plan, job);
+    visit_gathered<T>(job.tensor.stored, [&](auto gathered) {
+      const auto kernel = measure_kernel<T, decltype(gathered)::value>;
+      if constexpr (sizeof(T) == 4) allow_shared_bytes(kernel, kStagedBytes<T>);
+      launch(kernel, {grid, kPatchThreads, kStagedBytes<T>}, call.queue, call.plan, job);
+    });
   });
 }
 
@@ -207,10 +210,14 @@ void quantize(const Call& call, const Microscaling& job) {
   const dim3 grid =
       MicroscaledPatch::grid(call.plan, first_patches(job.tensor, stride), job.grouped);
   visit_any_element(job.dtype, [&](auto element) {
+    using T = decltype(element);
     visit_format(job.format, [&](auto format) {
-      const auto kernel = microscale_kernel<decltype(element), decltype(format)>;
-      allow_shared_bytes(kernel, kSharedBytes);
-      launch(kernel, {grid, kPatchThreads, kSharedBytes}, call.queue, call.plan, job, stride);
+      using Format = decltype(format);
+      visit_gathered<T>(job.tensor.stored, [&](auto gathered) {
+        const auto kernel = microscale_kernel<T, Format, decltype(gathered)::value>;
+        allow_shared_bytes(kernel, kSharedBytes);
+        launch(kernel, {grid, kPatchThreads, kSharedBytes}, call.queue, call.plan, job, stride);
+      });
     });
   });
 }

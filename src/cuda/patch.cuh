@@ -9,6 +9,7 @@
 #include "cuda/shared_memory.cuh"
 #include "cuda/strip.cuh"
 #include "cuda/vector.cuh"
+#include "cuda/warp_search.cuh"
 
 namespace moefuse::cuda {
 
@@ -72,7 +73,8 @@ struct Patch {
   template <class T>
   static __device__ Patch of_batch(const Plan& plan, const Matrix& x, uint3 block = blockIdx) {
     Patch patch = numbered(block.x, x.columns);
-    patch.expert = expert_of(plan, patch.down);
+    patch.expert =
+        WarpSearch{}(plan, [&](const ExpertStart& start) { return above(start) <= patch.down; });
     const ExpertStart& start = plan.starts[patch.expert];
     const int end_row = patch.expert < plan.experts ? plan.first_row(patch.expert + 1) : x.rows;
     patch.first_row = (patch.down - above(start)) * kRows;
@@ -94,13 +96,13 @@ struct Patch {
   // As a square of eight strips, in which the folds lie side by side. Zeros stand in for whatever
   // lies past the group's edges or its first `rows`. Copies of kWholeVectors take fewer
   // instructions.
-  template <class T, bool kWholeVectors = false>
+  template <class T, bool kGathered, bool kWholeVectors = false>
   __device__ __forceinline__ void stage(StripOf<sizeof(T)>* strips, int rows) const {
-    start_staging<T, kWholeVectors>(strips, rows);
+    start_staging<T, kGathered, kWholeVectors>(strips, rows);
     finish_staging();
   }
 
-  template <class T, bool kWholeVectors>
+  template <class T, bool kGathered, bool kWholeVectors>
   __device__ __forceinline__ void start_staging(StripOf<sizeof(T)>* strips, int rows) const {
     constexpr int kLineVectors = StripOf<sizeof(T)>::kLineVectors;
     constexpr int kLinesPerPass = kWarpSize / kLineVectors;
@@ -112,25 +114,20 @@ struct Patch {
     const int row = first_row + fold * kBlockSize + warp_index() * kStripLines + line;
     const int column = first_column() + vector * kValues % kColumns;
     const int bytes = larger(0, smaller(kValues, group.columns - column)) * int{sizeof(T)};
-    const auto copy_from = [&](auto source_of) {
+    const T* first = group.at<T>(kGathered ? 0 : row, column);
 #pragma unroll
-      for (int below = 0; below < kStripLines; below += kLinesPerPass) {
-        Vector* target = &strips[warp_index()].vectors[line + below][vector];
-        if constexpr (kWholeVectors) {
-          start_copy_or_clear(target, source_of(below), below < (bytes > 0 ? rows - row : 0));
-        } else {
-          start_copy(target, source_of(below), row + below < rows ? bytes : 0);
-        }
+    for (int below = 0; below < kStripLines; below += kLinesPerPass) {
+      Vector* target = &strips[warp_index()].vectors[line + below][vector];
+      const int in_data =
+          // NOLINTNEXTLINE(clang-analyzer-core.NullPointerArithm): a gathered matrix has tokens
+          kGathered ? load_read_only_if<int>(row + below < rows, group.tokens + row + below)
+                    : below;
+      const T* source = rows_below<T>(first, in_data, group);
+      if constexpr (kWholeVectors) {
+        start_copy_or_clear(target, source, below < (bytes > 0 ? rows - row : 0));
+      } else {
+        start_copy(target, source, row + below < rows ? bytes : 0);
       }
-    };
-    if (kMayGather<T> && group.tokens != nullptr) {
-      copy_from([&](int below) {
-        const int token = load_read_only_if<int>(row + below < rows, group.tokens + row + below);
-        return rows_below<T>(group.at<T>(0, column), token, group);
-      });
-    } else {
-      const T* first = group.at<T>(row, column);
-      copy_from([&](int below) { return rows_below<T>(first, below, group); });
     }
   }
 
@@ -140,27 +137,9 @@ struct Patch {
   }
 
  private:
-  // Only a layer's x and dy are ever gathered.
-  template <class T>
-  static constexpr bool kMayGather = kFolds == 1 && sizeof(T) == 2;
-
   static __device__ Patch numbered(unsigned number, int columns) {
     const auto in_row = static_cast<unsigned>(ceil_div(columns, kColumns));
     return {static_cast<int>(number / in_row), static_cast<int>(number % in_row), 0, 0, {}};
-  }
-
-  // Plan::find_expert() by a whole warp, as each step of a search waits as long as the patch's
-  // load.
-  static __device__ int expert_of(const Plan& plan, int down) {
-    int expert = 0;
-    int step = 1;
-    while (step * kWarpSize < plan.experts) step *= kWarpSize;
-    for (; step > 0; step /= kWarpSize) {
-      const int probe = expert + (lane_index() + 1) * step;
-      const bool is_reached = probe <= plan.experts && above(plan.starts[probe]) <= down;
-      expert += __popc(__ballot_sync(kAllLanes, static_cast<int>(is_reached))) * step;
-    }
-    return expert;
   }
 
   static __device__ int above(const ExpertStart& start) {

@@ -15,13 +15,13 @@
 namespace moefuse::cuda {
 namespace {
 
-template <class T>
+template <class T, bool kGathered>
 __global__ void __launch_bounds__(kPatchThreads, kResidentPatches<T>)
     quantize_blocks_kernel(Plan plan, Matrix x, BlockCopies copies, bool power_of_two) {
   const auto patch = Patch<1>::of_batch<T>(plan, x);
   if (patch.expert == plan.experts) return;
   auto* strips = staged_strips<T>();
-  patch.template stage<T>(strips, patch.group.rows);
+  patch.template stage<T, kGathered>(strips, patch.group.rows);
   const auto store = [&](const BlockLines<T>& lines, const Blocks& copy) {
     lines.store(copy.at(patch.down, patch.across), warp_index(), power_of_two);
   };
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kPatchThreads, kResidentPatches<T>)
   const auto patch = QuantizedPatch<kFolds>::template of<T>(plan, job);
   if (patch.first_row >= patch.group.rows || (!job.grouped && plan.is_idle(patch.expert))) return;
   auto* strips = staged_strips<T>();
-  patch.template stage<T>(strips, patch.is_spare ? 0 : patch.group.rows);
+  patch.template stage<T, /*kGathered=*/false>(strips, patch.is_spare ? 0 : patch.group.rows);
 
   const QuantizedLayout& layout = job.layout;
   const QuantizedGroup& group = patch.quantized;
@@ -162,8 +162,11 @@ void quantize(const Call& call, const Matrix& x, const BlockCopies& copies) {
   const dim3 patches(Patch<1>::most_in_batch(x, call.plan.experts));
   visit_element(call.dtype, [&](auto element) {
     using T = decltype(element);
-    launch(quantize_blocks_kernel<T>, {patches, kPatchThreads, kStagedBytes<T>}, call.queue,
-           call.plan, x, copies, call.power_of_two);
+    visit_gathered<T>(x, [&](auto gathered) {
+      launch(quantize_blocks_kernel<T, decltype(gathered)::value>,
+             {patches, kPatchThreads, kStagedBytes<T>}, call.queue, call.plan, x, copies,
+             call.power_of_two);
+    });
   });
 }
 

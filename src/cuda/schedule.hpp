@@ -82,6 +82,14 @@ struct Plan {
   }
 };
 
+// How a schedule finds an expert, unless it is given a WarpSearch.
+struct ThreadSearch {
+  template <class Predicate>
+  MOEFUSE_HOST_DEVICE int operator()(const Plan& plan, Predicate reached) const {
+    return plan.find_expert(reached);
+  }
+};
+
 // Where a pair lies within one expert's output, in tiles.
 struct PairPlace {
   int row;
@@ -136,9 +144,11 @@ struct RowSchedule {
     return static_cast<int>((tiles + smaller(rows, plan.experts)) / kPairSize);
   }
 
-  [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work) const {
-    const int expert = plan.find_expert(
-        [&](const ExpertStart& start) { return start.tiles.work_items(column_tiles) <= work; });
+  template <class Search = ThreadSearch>
+  [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work, Search search = {}) const {
+    const int expert = search(plan, [&](const ExpertStart& start) {
+      return start.tiles.work_items(column_tiles) <= work;
+    });
     if (expert == plan.experts) return TilePair::none();
 
     const ExpertStart start = plan.starts[expert];
@@ -211,7 +221,8 @@ struct WeightSchedule {
     return plan.experts * TileStack::covering(lines).work_items(column_tiles);
   }
 
-  [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work) const {
+  template <class Search = ThreadSearch>
+  [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work, Search /*search*/ = {}) const {
     const TileStack stack = TileStack::covering(lines);
     const int items = stack.work_items(column_tiles);
     if (work / items >= plan.experts) return TilePair::none();

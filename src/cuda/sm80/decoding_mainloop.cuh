@@ -81,8 +81,9 @@ class WarpWeights {
       const Vector values = own_codes(&staged[row][first_vector])
                                 .template expand<T>(Vector{first, first, last, last});
       const auto put = [&](int slice, std::uint32_t low, std::uint32_t high) {
-        slices[slice].words[eighth / 2][eighth % 2 * 2] = low;
-        slices[slice].words[eighth / 2][eighth % 2 * 2 + 1] = high;
+        const int word = eighth % 2 * 2;
+        slices[slice].words[eighth / 2][word] = low;
+        slices[slice].words[eighth / 2][word + 1] = high;
       };
       put(0, values.x, values.y);
       put(1, values.z, values.w);
