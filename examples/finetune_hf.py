@@ -43,6 +43,7 @@ def main() -> None:
     if len(tokens) < arguments.length:
         parser.error(f"{arguments.text}: expected {arguments.length} tokens, got {len(tokens)}")
 
+    torch.manual_seed(0)  # for the adapters and the batches
     on_gpu = device.type == "cuda"
     model = AutoModelForCausalLM.from_pretrained(
         arguments.model,
@@ -60,7 +61,6 @@ def main() -> None:
 
     optimizer = torch.optim.AdamW(model.train().parameters(), arguments.rate)
     windows = tokens.unfold(0, arguments.length, 1)
-    torch.manual_seed(0)
     for step in range(1, arguments.steps + 1):
         batch = windows[torch.randint(len(windows), (arguments.batch,))].to(device)
         with (

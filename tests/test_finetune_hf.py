@@ -30,7 +30,9 @@ def checkpoint(tmp_path_factory):
 def test_the_loss_falls(tmp_path, checkpoint, device, portable, options, saved):
     if portable:
         pytest.skip("another process chooses its own kernels")
-    script = [sys.executable, ROOT / "examples" / "finetune_hf.py", checkpoint, ROOT / "LICENSE"]
+    text = tmp_path / "text"  # so short that all batches are alike, and their losses compare
+    text.write_text("Licensed under the Apache License, Version 2.0")
+    script = [sys.executable, ROOT / "examples" / "finetune_hf.py", checkpoint, text]
     settings = ["--length", "32", "--rate", "3e-3", "--steps", "40", "--device", device.type]
     output = subprocess.check_output([*script, *settings, *options, "--save", tmp_path], text=True)
     losses = [float(line.split()[-1]) for line in output.splitlines() if line.startswith("step")]
