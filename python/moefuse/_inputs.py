@@ -66,6 +66,11 @@ def unflatten(y: Tensor, x: Tensor) -> Tensor:
     return y if x.ndim == 2 else y.view(*x.shape[:-1], y.shape[-1])
 
 
+def count_ids(ids: Tensor, experts: int) -> Tensor:
+    """[E], of flat int64 ids, where E skips a slot. Unlike bincount, it waits for no device."""
+    return ids.new_zeros(experts + 1).scatter_add(0, ids, torch.ones_like(ids))[:experts]
+
+
 def _scalars(name: str, values: Tensor, x: Tensor) -> Tensor:
     check_tensor(name, values, x)
     if not torch.compiler.is_dynamo_compiling() and values.is_neg():

@@ -130,8 +130,8 @@ def _checked_mask(mask: Tensor, x: Tensor) -> Tensor:
 
 def _balance_loss(shares: Tensor, expert_ids: Tensor) -> Tensor:
     """Padding has shares of 0 and ids of E."""
-    experts, ids = shares.shape[-1], expert_ids.flatten()
-    counts = ids.new_zeros(experts + 1).scatter_add(0, ids, torch.ones_like(ids))[:experts]
+    experts = shares.shape[-1]
+    counts = _inputs.count_ids(expert_ids.flatten(), experts)
     slots = counts.sum().clamp_min(1)
     tokens = slots / expert_ids.shape[-1]
     return experts * (counts / slots * _inputs.flatten(shares).sum(0) / tokens).sum()

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import moefuse
 from moefuse.bench import measure
-from moefuse.bench.workload import Shape, Workload
+from moefuse.bench.workload import ROW_AND_WEIGHT_FORMATS, Shape, Workload
 
 _COPY = "copy of x"
 
@@ -33,12 +33,8 @@ def _cases(work: Workload) -> Iterator[tuple[str, Tensor, str, dict[str, Any]]]:
     """A label, and the arguments of quantize: for the formats of the workload's recipe."""
     x, w1, recipe = work.x.detach(), work.w1.detach(), work.recipe or moefuse.FP8Block()
     by_counts = {"counts": torch.tensor(work.counts, device=x.device)}
-    if isinstance(recipe, moefuse.FP8Block):
-        rows, weights, options = "fp8_1x128", "fp8_128x128", {"power_of_two": recipe.power_of_two}
-    elif isinstance(recipe, moefuse.MXFP8):
-        rows, weights, options = "mxfp8", "mxfp8", {}
-    else:
-        rows, weights, options = "nvfp4", "nvfp4_16x16", {}
+    rows, weights = ROW_AND_WEIGHT_FORMATS[type(recipe)]
+    options = {"power_of_two": recipe.power_of_two} if isinstance(recipe, moefuse.FP8Block) else {}
     for label, tensor, format, groups in (
         ("x", x, rows, {}),
         ("x by counts", x, rows, by_counts),

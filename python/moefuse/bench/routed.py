@@ -14,11 +14,6 @@ from moefuse.bench.contenders import Contender, through_autograd
 from moefuse.bench.routed_workload import RoutedWorkload
 
 DECODED_TOKENS = (1, 64)
-_WEIGHT_FORMATS = {
-    moefuse.FP8Block: "fp8_128x128",
-    moefuse.MXFP8: "mxfp8",
-    moefuse.NVFP4: "nvfp4_16x16",
-}
 
 
 def fused(work: RoutedWorkload, **changes: moefuse.QuantizedTensor) -> Contender:
@@ -166,7 +161,7 @@ def compare_decoding(
 def _quantized_weights(work: RoutedWorkload) -> dict[str, moefuse.QuantizedTensor]:
     if work.recipe is None:
         return {}
-    format = _WEIGHT_FORMATS[type(work.recipe)]
+    _rows, format = workload.ROW_AND_WEIGHT_FORMATS[type(work.recipe)]
     weights = {
         name: moefuse.quantize(work.inputs[name].contiguous(), format) for name in ("w1", "w2")
     }

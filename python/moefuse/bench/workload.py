@@ -52,6 +52,11 @@ RECIPES: dict[str, Recipe] = {
     "mxfp8": MXFP8(),
     "nvfp4": NVFP4(),
 }
+ROW_AND_WEIGHT_FORMATS = {
+    FP8Block: ("fp8_1x128", "fp8_128x128"),
+    MXFP8: ("mxfp8", "mxfp8"),
+    NVFP4: ("nvfp4", "nvfp4_16x16"),
+}
 
 
 def parse_shape(text: str) -> Shape:

@@ -72,7 +72,7 @@ def _unfused(
     experts, (tokens, top_k) = w2.shape[0], expert_ids.shape
     ids = expert_ids.flatten().long()
     ids = ids.where(ids != -1, experts)
-    counts = ids.new_zeros(experts + 1).scatter_add(0, ids, torch.ones_like(ids))[:experts]
+    counts = _inputs.count_ids(ids, experts)
     order = ids.argsort(stable=True)
     rows, probs = (
         x[:, None].expand(-1, top_k, -1)[order // top_k, order % top_k],
