@@ -66,8 +66,8 @@ struct BlockCopies {
 };
 
 // Enough row blocks for any counts: each expert with a row may end in a block of one row.
-constexpr int most_row_blocks(int rows, int experts) {
-  return (rows + (kBlockSize - 1) * smaller(rows, experts)) / kBlockSize;
+constexpr int most_row_blocks(int rows, int experts, int block_rows = kBlockSize) {
+  return (rows + (block_rows - 1) * smaller(rows, experts)) / block_rows;
 }
 
 constexpr int most_row_blocks(const Batch& batch) {

@@ -13,7 +13,10 @@ struct Call {
   int rows;
   bool power_of_two;  // FP8 scales
   Plan plan;
-  bool clears_spare_rows;
+  bool is_routed;
+
+  // The matrix if its spare rows must become zero, or else none: nothing reads a routed layer's.
+  [[nodiscard]] Matrix to_clear(const Matrix& matrix) const { return is_routed ? Matrix{} : matrix; }
 };
 
 }  // namespace moefuse::cuda

@@ -19,7 +19,7 @@ int slabs(int columns) { return ceil_div(columns, kSlabColumns); }
 
 GpuBackend::GpuBackend(const Batch& batch, Arena& arena, cudaStream_t stream)
     : Backend(batch), call_{{batch.device, stream},    batch.dtype, batch.rows,
-                            batch.recipe.power_of_two, {},          !batch.is_routed} {
+                            batch.recipe.power_of_two, {},          batch.is_routed} {
   const int experts = batch.counts.experts;
   for (void**& table : tables_) table = arena.take<void*>(larger(experts, batch.stacked));
   if (experts == 0) return;
@@ -71,7 +71,7 @@ void GpuBackend::dot_rows(const Matrix& dy, const Matrix& bias, const RowScalars
 }
 
 void GpuBackend::clear_spare_rows(const Matrix& matrix) {
-  if (call_.clears_spare_rows) cuda::clear_spare_rows(call_, matrix);
+  if (call_.to_clear(matrix)) cuda::clear_spare_rows(call_, matrix);
 }
 
 void GpuBackend::clear(void* data, std::size_t bytes) {

@@ -9,7 +9,7 @@
 #include "cuda/shared_memory.cuh"
 #include "cuda/strip.cuh"
 #include "cuda/vector.cuh"
-#include "cuda/warp_search.cuh"
+#include "cuda/warp_plan.cuh"
 
 namespace moefuse::cuda {
 
@@ -74,7 +74,7 @@ struct Patch {
   static __device__ Patch of_batch(const Plan& plan, const Matrix& x, uint3 block = blockIdx) {
     Patch patch = numbered(block.x, x.columns);
     patch.expert =
-        WarpSearch{}(plan, [&](const ExpertStart& start) { return above(start) <= patch.down; });
+        WarpPlan{plan}.find_expert([&](const ExpertStart& start) { return above(start) <= patch.down; });
     const ExpertStart& start = plan.starts[patch.expert];
     const int end_row = patch.expert < plan.experts ? plan.first_row(patch.expert + 1) : x.rows;
     patch.first_row = (patch.down - above(start)) * kRows;

@@ -82,14 +82,6 @@ struct Plan {
   }
 };
 
-// How a schedule finds an expert, unless it is given a WarpSearch.
-struct ThreadSearch {
-  template <class Predicate>
-  MOEFUSE_HOST_DEVICE int operator()(const Plan& plan, Predicate reached) const {
-    return plan.find_expert(reached);
-  }
-};
-
 // Where a pair lies within one expert's output, in tiles.
 struct PairPlace {
   int row;
@@ -132,9 +124,9 @@ struct TilePair {
 // rows, where Blocks have it.
 enum class Padding { kOnTop, kBelow };
 
-template <Padding kPadding>
+template <Padding kPadding, class PlanOrWarpPlan = Plan>
 struct RowSchedule {
-  Plan plan;
+  PlanOrWarpPlan plan;
   int column_tiles;
   int depth;
 
@@ -144,9 +136,8 @@ struct RowSchedule {
     return static_cast<int>((tiles + smaller(rows, plan.experts)) / kPairSize);
   }
 
-  template <class Search = ThreadSearch>
-  [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work, Search search = {}) const {
-    const int expert = search(plan, [&](const ExpertStart& start) {
+  [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work) const {
+    const int expert = plan.find_expert([&](const ExpertStart& start) {
       return start.tiles.work_items(column_tiles) <= work;
     });
     if (expert == plan.experts) return TilePair::none();
@@ -182,7 +173,7 @@ struct NarrowSchedule {
 
   // For any counts.
   [[nodiscard]] int most_work_items(int rows) const {
-    return (rows + (kNarrowLines - 1) * smaller(rows, plan.experts)) / kNarrowLines * slabs;
+    return most_row_blocks(rows, plan.experts, kNarrowLines) * slabs;
   }
 
   [[nodiscard]] MOEFUSE_HOST_DEVICE Tile tile(int work) const {
@@ -221,8 +212,7 @@ struct WeightSchedule {
     return plan.experts * TileStack::covering(lines).work_items(column_tiles);
   }
 
-  template <class Search = ThreadSearch>
-  [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work, Search /*search*/ = {}) const {
+  [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work) const {
     const TileStack stack = TileStack::covering(lines);
     const int items = stack.work_items(column_tiles);
     if (work / items >= plan.experts) return TilePair::none();

@@ -10,6 +10,7 @@ namespace {
 template <Contiguous kContiguous>
 void expect_each_vector_once_and_no_bank_twice(Side side) {
   using Layout = BoxLayout<kContiguous>;
+  constexpr int kBoxFragments = kBoxSize / kFragmentSize;
   std::set<int> read;
   for (int piece = 0; piece < kBoxFragments * kStepSlices * 4; ++piece) {
     const int fragment = piece / 4 % kBoxFragments;

@@ -14,7 +14,6 @@ constexpr int kBoxVectors = kBoxSize * kOutputVectors;
 
 // An MMA's operands are this deep, and are loaded for this many outputs at a time.
 constexpr int kFragmentSize = 16;
-constexpr int kBoxFragments = kBoxSize / kFragmentSize;
 constexpr int kStepSlices = kStepDepth / kFragmentSize;
 
 enum class Side { kLeft, kRight };

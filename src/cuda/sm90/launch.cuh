@@ -14,6 +14,7 @@
 #include "cuda/sm90/mainloop_16_bit.cuh"
 #include "cuda/sm90/mainloop_fp8.cuh"
 #include "cuda/sm90/operands.cuh"
+#include "cuda/warp_plan.cuh"
 
 namespace moefuse::cuda::sm90 {
 
@@ -40,17 +41,13 @@ void launch_gemm(const Queue& queue, const Gemm& gemm) {
   launch(gemm_kernel<Gemm>, {blocks, kBlockThreads, sizeof(typename Gemm::Shared)}, queue, gemm);
 }
 
-inline Matrix to_clear(const Call& call, const Matrix& with_spare_rows) {
-  return call.clears_spare_rows ? with_spare_rows : Matrix{};
-}
-
 // epilogue(w[e] x[r] + bias) for every row.
 template <class T, class Epilogue>
 void multiply_rows(const Call& call, int* next_work, const Matrix& x, const Weights& w,
                    const ColumnBoxes& boxes, const Bias& bias, const Epilogue& epilogue,
                    const Matrix& with_spare_rows) {
-  using Schedule = RowSchedule<Padding::kOnTop>;
-  const Schedule schedule{call.plan, boxes.tiles(), w.parts[0].columns()};
+  using Schedule = RowSchedule<Padding::kOnTop, WarpPlan>;
+  const Schedule schedule{{call.plan}, boxes.tiles(), w.parts[0].columns()};
   const auto launch_with = [&](auto weights) {
     using Mainloop = Mainloop16Bit<T, RowsAsLines, decltype(weights)>;
     launch_gemm(call.queue,
@@ -59,7 +56,7 @@ void multiply_rows(const Call& call, int* next_work, const Matrix& x, const Weig
                                                       boxes,
                                                       bias,
                                                       epilogue,
-                                                      to_clear(call, with_spare_rows),
+                                                      call.to_clear(with_spare_rows),
                                                       next_work,
                                                       {x.amax, w.parts[0].stored.amax}});
   };
@@ -76,14 +73,14 @@ void multiply_rows(const Call& call, int* next_work, const Blocks& x, const Weig
                    const ColumnBoxes& boxes, const Bias& bias, const Epilogue& epilogue,
                    const Matrix& with_spare_rows) {
   using Mainloop = MainloopFp8<RowwiseBlocks, ScaledWeights>;
-  using Schedule = RowSchedule<Padding::kBelow>;
-  const Schedule schedule{call.plan, boxes.tiles(), w.parts[0].columns()};
+  using Schedule = RowSchedule<Padding::kBelow, WarpPlan>;
+  const Schedule schedule{{call.plan}, boxes.tiles(), w.parts[0].columns()};
   launch_gemm(call.queue, Gemm<T, Mainloop, Schedule, Epilogue>{{{x}, ScaledWeights(w)},
                                                                 schedule,
                                                                 boxes,
                                                                 bias,
                                                                 epilogue,
-                                                                to_clear(call, with_spare_rows),
+                                                                call.to_clear(with_spare_rows),
                                                                 next_work});
 }
 

@@ -7,7 +7,6 @@
 #include "cuda/sm90/ptx.cuh"
 #include "cuda/tile.hpp"
 #include "cuda/vector.cuh"
-#include "cuda/warp_search.cuh"
 
 namespace moefuse::cuda::sm90 {
 
@@ -44,7 +43,7 @@ class Loader {
   __device__ __forceinline__ void claim() {
     if (rank_ != TileQueue::kWriterRank) return;
     const int work = lane_index() == 0 ? atomicAdd(gemm_.next_work, 1) : 0;
-    shared_.tiles.push(next_, gemm_.schedule.pair(from_lane(work, 0), WarpSearch{}));
+    shared_.tiles.push(next_, gemm_.schedule.pair(from_lane(work, 0)));
   }
 
   __device__ __forceinline__ void stand_by(const Tile& tile) {

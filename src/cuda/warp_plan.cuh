@@ -5,16 +5,16 @@
 
 namespace moefuse::cuda {
 
-// Plan::find_expert() by a whole warp, as each step of a search waits for a load.
-struct WarpSearch {
+// A plan that a whole warp searches at once, as each step of a search waits for a load.
+struct WarpPlan : Plan {
   template <class Predicate>
-  __device__ __forceinline__ int operator()(const Plan& plan, Predicate reached) const {
+  [[nodiscard]] __device__ __forceinline__ int find_expert(Predicate reached) const {
     int expert = 0;
     int step = 1;
-    while (step * kWarpSize < plan.experts) step *= kWarpSize;
+    while (step * kWarpSize < experts) step *= kWarpSize;
     for (; step > 0; step /= kWarpSize) {
       const int probe = expert + (lane_index() + 1) * step;
-      const bool is_reached = probe <= plan.experts && reached(plan.starts[probe]);
+      const bool is_reached = probe <= experts && reached(starts[probe]);
       expert += __popc(__ballot_sync(kAllLanes, static_cast<int>(is_reached))) * step;
     }
     return expert;
