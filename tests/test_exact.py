@@ -87,6 +87,18 @@ def test_many_more_tiles_than_the_gpu_has_blocks(device, hidden, route):
     )
 
 
+@pytest.mark.parametrize(("route", "transposed"), [("packed", True), ("gate-up lists", False)])
+@pytest.mark.parametrize(
+    ("most_rows", "hidden", "width"), [(40, 1416, 24), (600, 24, 104)], ids=["wide", "long"]
+)
+def test_many_deep_tiles(device, transposed, route, most_rows, hidden, width):
+    """On Hopper, two warps load such tiles in turn: FC1's if wide, and dw's and dx's if long."""
+    counts = [0 if expert % 7 == 3 else (37 * expert) % most_rows for expert in range(280)]
+    problem = exact_mlp(device, torch.bfloat16, counts, hidden, width, transposed=transposed)
+    # At this depth, dprobs would have more bits than FP32.
+    assert_equals_reference(problem.replace(probs=None).by(route))
+
+
 @pytest.mark.parametrize("experts", [64, 65])
 def test_tables_within_the_kernels_arguments_and_beyond(device, experts):
     assert_equals_reference(exact_mlp(device, counts=[3] * experts).by("gate-up lists"))

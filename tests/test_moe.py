@@ -115,6 +115,12 @@ def test_the_bits_of_the_grouped_layer(device, dtype, recipe, transposed, tokens
     assert_same_bits(problem.run(), problem.run(problem.by_grouped_layer))
 
 
+def test_many_deep_tiles(device):
+    """On Hopper, two warps gather for such tiles in turn."""
+    problem = routed_problem(device, torch.bfloat16, 1500, 280, 3, 1416, 24)
+    assert_same_bits(problem.run(), problem.run(problem.by_grouped_layer))
+
+
 @few_and_many
 @pytest.mark.parametrize("gate_up", [False, True], ids=["joined", "gate-up"])
 @pytest.mark.parametrize("experts", [5, 70])

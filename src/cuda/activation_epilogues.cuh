@@ -18,6 +18,7 @@ struct ActivationEpilogue {
   using Strips = RoundedStrips;
   using Walk = StripWalk<kStripVectors / Activation::kInputs>;
   static constexpr bool kGated = Activation::kGated;
+  static constexpr int kCostInDepth = 1408;
 
   Activation activation;
   ColumnBoxes boxes;
@@ -65,10 +66,14 @@ struct ActivationEpilogue {
 
 // The product is dh before scaling by probs, which keeps dprobs right where a prob is 0. Each slab
 // leaves its share of dprobs in its own row of `dprobs_parts`, [slabs, rows].
-template <class Activation>
+//
+// Loads of z run a round ahead of their use. A single round waits for memory only once, but the
+// portable kernels have no registers for it.
+template <class Activation, int kRounds = 4>
 struct ActivationBackwardEpilogue {
   using Strips = RoundedStrips;
   using Walk = StripWalk<kStripVectors>;
+  static constexpr int kCostInDepth = kNeverHidden;
 
   Activation activation;
   RowScalars probs;
@@ -85,8 +90,8 @@ struct ActivationBackwardEpilogue {
   }
 
   __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product) const {
-    // Loads of z run a round ahead of their use. Unrolling the rounds too would spill registers.
-    constexpr int kRoundPasses = 2;
+    constexpr int kRoundPasses = Walk::kPasses / kRounds;
+    const float scales = strip.scale_of(Walk::kept_line(), probs);
     Walk saved = walk_pairs(strip, z);
     const auto load_z = [&](int pass) {
       return activation.load_pair([&](int ahead) { return saved.load(pass, ahead); });
@@ -95,7 +100,6 @@ struct ActivationBackwardEpilogue {
 #pragma unroll
     for (int i = 0; i < kRoundPasses; ++i) pairs[i] = load_z(i);
 
-    const float scales = strip.scale_of(Walk::kept_line(), probs);
     Walk dz_target = walk_pairs(strip, out.dz);
     Walk h_target(strip, out.h, column(strip), has_column(strip));
     float dprob = 0.0F;  // of the kept line
@@ -107,7 +111,7 @@ struct ActivationBackwardEpilogue {
         const int pass = first + i;
         const auto result = activation.backward(pairs[i], Walk::kept_value(scales, pass),
                                                 Walk::read(product, pass, Walk::vector()));
-        pairs[i] = load_z(i);
+        if constexpr (kRounds > 1) pairs[i] = load_z(i);
         activation.store_pair(result.dz,
                               [&](Vector v, int ahead) { dz_target.store(i, v, ahead); });
         h_target.store(i, result.h);

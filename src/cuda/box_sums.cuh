@@ -31,16 +31,17 @@ class StripBias {
         upper_scale_(Strip(tile, first_line, 0).scale_of(lane_index() / 4, bias.scale)),
         lower_scale_(Strip(tile, first_line, 0).scale_of(lane_index() / 4 + 8, bias.scale)) {}
 
-  // `sums` are this lane's in those lines of a box, or of kColumns of it from `in_box` on.
+  // `sums` are this lane's in those lines of a box, or of kColumns of it from `in_box` on. Called
+  // by a warp as a whole.
   template <int kColumns = kBoxSize>
   __device__ __forceinline__ void add_to(float* sums, const ColumnBoxes& boxes, int box,
                                          int in_box = 0) const {
-    const int first_column = boxes.first_column(box) + in_box + lane_index() % 4 * 2;
+    // Each lane loads two columns for the warp, which takes one register and not eight.
+    const int column = boxes.first_column(box) + in_box + lane_index() * 2;
+    const auto own = load_read_only_if<std::uint32_t>(column < boxes.columns(), values_ + column);
 #pragma unroll
     for (int vector = 0; vector < kColumns / kVectorElements; ++vector, sums += 4) {
-      const int column = first_column + vector * kVectorElements;
-      const auto* word = reinterpret_cast<const std::uint32_t*>(values_ + column);
-      const float2 pair = unpack_pair<T>(column < boxes.columns() ? __ldg(word) : 0);
+      const float2 pair = unpack_pair<T>(from_lane(own, vector * 4 + lane_index() % 4));
       sums[0] += upper_scale_ * pair.x;
       sums[1] += upper_scale_ * pair.y;
       sums[2] += lower_scale_ * pair.x;

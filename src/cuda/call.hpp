@@ -16,7 +16,9 @@ struct Call {
   bool is_routed;
 
   // The matrix if its spare rows must become zero, or else none: nothing reads a routed layer's.
-  [[nodiscard]] Matrix to_clear(const Matrix& matrix) const { return is_routed ? Matrix{} : matrix; }
+  [[nodiscard]] Matrix to_clear(const Matrix& matrix) const {
+    return is_routed ? Matrix{} : matrix;
+  }
 };
 
 }  // namespace moefuse::cuda

@@ -73,8 +73,8 @@ struct Patch {
   template <class T>
   static __device__ Patch of_batch(const Plan& plan, const Matrix& x, uint3 block = blockIdx) {
     Patch patch = numbered(block.x, x.columns);
-    patch.expert =
-        WarpPlan{plan}.find_expert([&](const ExpertStart& start) { return above(start) <= patch.down; });
+    patch.expert = WarpPlan{plan}.find_expert(
+        [&](const ExpertStart& start) { return above(start) <= patch.down; });
     const ExpertStart& start = plan.starts[patch.expert];
     const int end_row = patch.expert < plan.experts ? plan.first_row(patch.expert + 1) : x.rows;
     patch.first_row = (patch.down - above(start)) * kRows;

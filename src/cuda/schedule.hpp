@@ -137,9 +137,8 @@ struct RowSchedule {
   }
 
   [[nodiscard]] MOEFUSE_HOST_DEVICE TilePair pair(int work) const {
-    const int expert = plan.find_expert([&](const ExpertStart& start) {
-      return start.tiles.work_items(column_tiles) <= work;
-    });
+    const int expert = plan.find_expert(
+        [&](const ExpertStart& start) { return start.tiles.work_items(column_tiles) <= work; });
     if (expert == plan.experts) return TilePair::none();
 
     const ExpertStart start = plan.starts[expert];

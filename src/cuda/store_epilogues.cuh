@@ -1,14 +1,14 @@
 // Epilogues that put a product in memory as it is.
 //
 // An epilogue names the Strips that it takes. For each, one warp calls prefetch() and later
-// finish().
+// finish(). Its kCostInDepth is how long two of Hopper's warps take to finish a tile, as the
+// depth of 16-bit MMAs that last as long.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
 #include "core/views.hpp"
-#include "cuda/shared_memory.cuh"
 #include "cuda/strip.cuh"
 #include "cuda/tile.hpp"
 #include "cuda/vector.cuh"
@@ -21,6 +21,7 @@ namespace moefuse::cuda {
 struct StoreEpilogue {
   using Strips = RoundedStrips;
   using Walk = StripWalk<kStripVectors>;
+  static constexpr int kCostInDepth = 192;
 
   ExpertMatrices out;
 
@@ -37,44 +38,44 @@ struct StoreEpilogue {
   }
 };
 
-// The same for the transpose of a weight gradient: a strip's 16 lines become 32 bytes of each of
-// 128 rows. L2 joins them to those of the other strips.
+// The same for the transpose of a weight gradient: a slab's columns are rows of the output. Eight
+// lanes store 128 bytes of one, since shorter pieces would take time from the loader's gather.
 struct TransposingStoreEpilogue {
-  using Strips = RoundedStrips;
+  using Strips = TransposedStrips;
+  static constexpr int kCostInDepth = StoreEpilogue::kCostInDepth;
 
   ExpertMatrices out;
 
   __device__ void prefetch(const Strip& /*strip*/) const {}
 
-  // Of the four lanes that ldmatrix gives a column, each gets half of the lines of it or of the one
-  // four vectors on. So each names a line and a vector for one of those lanes.
+  // These are the first of the four strips, and of their buffers.
   __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product) const {
-    const auto first_line = [](int of_four) { return of_four % 2 * kVectorElements; };
-    const auto first_vector = [](int of_four) { return of_four / 2 * 4; };
-    const int served = lane_index() % 8 / 2;
-    const Vector* named = &product.vectors[first_line(served) + lane_index() / 8 * 2 +
-                                           lane_index() % 2][first_vector(served)];
+    constexpr int kRowLanes = Strips::kTogether * kStripLines / kVectorElements;
+    constexpr int kPassRows = kWarpSize / kRowLanes;
+    constexpr int kRoundPasses = 8;
+    const int vector = lane_index() % kRowLanes;
+    const int in_pass = lane_index() / kRowLanes;
+    const StripBuffer& buffer = (&product)[vector / 2];
 
     const Matrix matrix = out.stored_by<std::uint16_t>(strip.expert);
-    const int line = first_line(lane_index() % 4);
-    const int row = strip.slab * kSlabColumns + first_vector(lane_index() % 4) * kVectorElements +
-                    lane_index() / 4;
-    const int rows = strip.has_line(line) ? matrix.rows - row : 0;
-    Vector* first = in_global(vector_at(matrix, row, strip.origin + line));
-    Vector values[kStripVectors / 2];
+    const int row = strip.slab * kSlabColumns + in_pass;
+    const int column = strip.origin + vector * kVectorElements;
+    const int rows = column < matrix.columns ? matrix.rows - row : 0;
+    Vector* first = vector_at(matrix, row, column);
 #pragma unroll
-    for (int pass = 0; pass < kStripVectors / 2; ++pass) {
-      load_transposed_fragments(named + vector_of(pass), &values[pass].x);
-    }
+    for (int above = 0; above < kSlabColumns; above += kRoundPasses * kPassRows) {
+      Vector values[kRoundPasses];
 #pragma unroll
-    for (int pass = 0; pass < kStripVectors / 2; ++pass) {
-      const int below = vector_of(pass) * kVectorElements;
-      if (below < rows) *rows_below<std::uint16_t>(first, below, matrix) = values[pass];
+      for (int pass = 0; pass < kRoundPasses; ++pass) {
+        values[pass] = (&Strips::vector_of(buffer, above + pass * kPassRows, vector % 2))[in_pass];
+      }
+#pragma unroll
+      for (int pass = 0; pass < kRoundPasses; ++pass) {
+        const int below = above + pass * kPassRows;
+        store_once_if(below < rows, rows_below<std::uint16_t>(first, below, matrix), values[pass]);
+      }
     }
   }
-
- private:
-  static __device__ constexpr int vector_of(int pass) { return pass / 4 * 8 + pass % 4; }
 };
 
 // A weight gradient that is added to what is there, or is not of the compute type. Either way its
@@ -82,6 +83,7 @@ struct TransposingStoreEpilogue {
 struct AccumulateEpilogue {
   using Strips = Fp32Strips;
   using Walk = StripWalk<kStripVectors>;
+  static constexpr int kCostInDepth = kNeverHidden;
 
   WeightGradient out;
   ProductScale scale{};  // applied here, where there are registers to spare

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "core/integers.hpp"
 #include "core/views.hpp"
@@ -34,11 +35,26 @@ using SlabBuffer = StripBuffer[kSlabStrips];
 // A buffer holds 128 columns rounded to the compute type, line l in row l.
 struct RoundedStrips {
   static constexpr int kBoxes = kSlabBoxes;
+  static constexpr int kTogether = 1;  // how many consecutive strips an epilogue takes at once
+};
+
+// Or the same values transposed. Four strips make a whole cache line of each column.
+struct TransposedStrips {
+  static constexpr int kBoxes = kSlabBoxes;
+  static constexpr int kTogether = 4;
+
+  // Lines 0 to 7 of a column, or for `half` 1 the rest. Eight consecutive columns fill all banks,
+  // and so do the halves of one column in four consecutive buffers.
+  template <class Buffer>
+  static __device__ auto& vector_of(Buffer& buffer, int column, int half) {
+    return buffer.vectors[column / kStripVectors * 2 + half][column % kStripVectors];
+  }
 };
 
 // Or 64 columns of FP32 sums, and then a slab is one box.
 struct Fp32Strips {
   static constexpr int kBoxes = 1;
+  static constexpr int kTogether = 1;
 
   // Fragments arrive as 32 bytes of four consecutive lines, which two rows apart fill all banks.
   static __device__ int row_of(int line) { return line % 8 * 2 + line / 8; }
@@ -48,7 +64,11 @@ struct Fp32Strips {
 // it has the buffers to use as it likes: see quantizing_epilogues.cuh.
 struct WholeTiles {
   static constexpr int kBoxes = kSlabBoxes;
+  static constexpr int kTogether = 1;
 };
+
+// The kCostInDepth of an epilogue that waits for loads, and so is best left to three warps.
+constexpr int kNeverHidden = std::numeric_limits<int>::max();
 
 // Where a strip belongs in the output.
 struct Strip {

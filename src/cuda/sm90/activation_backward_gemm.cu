@@ -10,9 +10,10 @@ void linear_activation_backward(const Call& call, int* next_work, const Matrix& 
                                 const Matrix& z, const ActivationGradients& gradients) {
   visit_activation(call.dtype, activation, [&](auto function) {
     using Function = decltype(function);
-    multiply_rows<typename Function::Element>(
-        call, next_work, dy, w, ColumnBoxes(w.rows()), {},
-        ActivationBackwardEpilogue<Function>{function, activation.probs, z, gradients}, {});
+    using Epilogue = ActivationBackwardEpilogue<Function, /*kRounds=*/1>;
+    multiply_rows<typename Function::Element>(call, next_work, dy, w, ColumnBoxes(w.rows()), {},
+                                              Epilogue{function, activation.probs, z, gradients},
+                                              {});
   });
 }
 

@@ -202,7 +202,6 @@ struct Turns {
 template <class Mainloop>
 struct SharedStorage {
   using Ring = OperandRing<Mainloop::kStages>;
-  static constexpr int kFinisherWarps = kGroupWarps - Mainloop::kLoaders;
 
   typename Mainloop::Stage stages[Mainloop::kStages];
   SlabBuffer slabs[Mainloop::kSlabBuffers];

@@ -11,11 +11,11 @@
 
 namespace moefuse::cuda::sm90 {
 
-// Of n finishers, the f-th serves multiplier warps f, f + n and so on.
+// Of n finishers, the f-th serves multiplier warps f, f + n and so on, or such runs of warps
+// where the epilogue takes several strips together.
 template <class Gemm>
 class Finisher {
   using Strips = typename Gemm::Strips;
-  static constexpr int kFinisherWarps = Gemm::Shared::kFinisherWarps;
 
  public:
   __device__ Finisher(const Gemm& gemm, typename Gemm::Shared& shared, int index)
@@ -24,8 +24,8 @@ class Finisher {
   __device__ __forceinline__ void run() {
     // There is time for this before the first product arrives.
     clear_rows(gemm_.with_spare_rows, gemm_.schedule.plan.live_rows(),
-               static_cast<int>(blockIdx.x) * kFinisherWarps + index_,
-               static_cast<int>(gridDim.x) * kFinisherWarps);
+               static_cast<int>(blockIdx.x) * gemm_.finishers() + index_,
+               static_cast<int>(gridDim.x) * gemm_.finishers());
 
     if constexpr (Gemm::kFinishesWholeTiles) {
       prefetch_tiles();
@@ -67,7 +67,8 @@ class Finisher {
   template <class Visitor>
   __device__ __forceinline__ void for_each_strip(const Tile& tile, int slab, Visitor visit) const {
 #pragma unroll 1
-    for (int warp = index_; warp < kMultiplierWarps; warp += kFinisherWarps) {
+    for (int warp = index_ * Strips::kTogether; warp < kMultiplierWarps;
+         warp += gemm_.finishers() * Strips::kTogether) {
       if (slab < strips_of_warp<Strips>(tile, gemm_.boxes, warp)) {
         visit(warp, Strip(tile, warp * kStripLines, tile.first_box / Strips::kBoxes + slab));
       }
@@ -75,11 +76,13 @@ class Finisher {
   }
 
   __device__ __forceinline__ void finish(int buffer, int warp, const Strip& strip) {
-    StripChannel& channel = shared_.channels[buffer][warp];
+    StripChannel* channels = &shared_.channels[buffer][warp];
     const int bit = buffer * kMultiplierWarps + warp;
-    channel.full.wait(parities_ >> bit & 1U);
+#pragma unroll
+    for (int i = 0; i < Strips::kTogether; ++i) channels[i].full.wait(parities_ >> bit & 1U);
     gemm_.epilogue.finish(strip, shared_.slabs[buffer][warp]);
-    channel.empty.arrive();
+#pragma unroll
+    for (int i = 0; i < Strips::kTogether; ++i) channels[i].empty.arrive();
     parities_ ^= 1U << bit;
   }
 

@@ -87,10 +87,11 @@ class LineGather {
  public:
   __device__ __forceinline__ LineGather(const Matrix& rows, const Tile& tile, int first_column)
       : rows_(rows), first_column_(first_column), padding_(tile.line_begin) {
+    const int* first = rows.tokens + (tile.origin + row_in_pass());
 #pragma unroll
     for (int pass = 0; pass < Copies::kPasses; ++pass) {
-      const int line = pass * kPassRows + row_in_pass();
-      tokens_[pass] = load_read_only_if<int>(line >= padding_, rows.tokens + tile.origin + line);
+      const int above = pass * kPassRows;
+      tokens_[pass] = load_read_only_if<int>(above >= padding_ - row_in_pass(), first + above);
     }
   }
 

@@ -1,19 +1,19 @@
 // The one kernel behind all six GEMMs of a training step: persistent, in clusters of two blocks,
 // with three kinds of warp that overlap freely.
 //
-//   1 loader       claims tiles, and fills a ring of operand stages by TMA, or by gathering
+//   2 loaders      claim tiles, and fill a ring of operand stages by TMA, or by gathering
 //   8 multipliers  run WGMMA, round the product and move on to the next tile
-//   3 finishers    run the epilogue meanwhile, so that the tensor cores never wait for it
+//   2 finishers    run the epilogue meanwhile, so that the tensor cores never wait for it
 //
-// A mainloop whose loader has no time between tiles gives up a finisher for a second loader.
+// Where two finishers would not keep up, one of the loaders is a third.
 //
 // A block waits only for the other block of its cluster, so any number of free SMs will do.
 //
 // What depends on the operands' type is a mainloop: the shape of a stage, how the loader fills it
 // (load), what the multipliers do with it (multiply), and how shared memory and registers are
 // shared out. load() prepares for a tile, and then calls for_each_step(the bytes that TMA brings to
-// a stage, a function that fills one). A mainloop that kLooksAhead calls look_ahead() once in a
-// tile, while its last MMAs run.
+// a stage, a function that fills one). multiply() calls look_ahead() once in a tile, while its last
+// MMAs run.
 #pragma once
 
 #include <cstdint>
@@ -50,6 +50,9 @@ struct Gemm {
   Matrix with_spare_rows;  // if present, the output whose spare rows must become zero
   int* next_work;          // zero at launch
   ProductScale scale{};
+
+  [[nodiscard]] __device__ int loaders() const { return mainloop.template loaders<Epilogue>(); }
+  [[nodiscard]] __device__ int finishers() const { return kGroupWarps - loaders(); }
 };
 
 constexpr int kBlockThreads = kBlockWarps * kWarpSize;
@@ -74,11 +77,13 @@ __global__ void __cluster_dims__(kPairSize) __launch_bounds__(kBlockThreads, 1)
     Multiplier<Gemm>(gemm, shared, warp).run();
   } else {
     shrink_registers_to<kOtherRegisters>();
-    constexpr int kFirstLoader = kMultiplierWarps + Gemm::Shared::kFinisherWarps;
-    if (warp < kFirstLoader) {
-      Finisher<Gemm>(gemm, shared, warp - kMultiplierWarps).run();
+    const int index = warp - kMultiplierWarps;
+    if (index < gemm.finishers()) {
+      Finisher<Gemm>(gemm, shared, index).run();
+    } else if (gemm.loaders() == 2) {
+      Loader<Gemm, true>(gemm, shared, index - gemm.finishers()).run();
     } else {
-      Loader<Gemm>(gemm, shared, warp - kFirstLoader).run();
+      Loader<Gemm, false>(gemm, shared, 0).run();
     }
   }
 

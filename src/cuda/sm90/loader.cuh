@@ -13,10 +13,11 @@ namespace moefuse::cuda::sm90 {
 // While one tile is loaded, the next is claimed for both blocks of the cluster. A single loader
 // does that between two steps. Two take tiles in turn, so that one claims a tile and works out
 // where its operands lie while the other keeps the ring full.
-template <class Gemm>
+//
+// With kTakesTurns as a variable, ptxas would keep little in uniform registers.
+template <class Gemm, bool kTakesTurns>
 class Loader {
   using Mainloop = typename Gemm::Mainloop;
-  static constexpr bool kTakesTurns = Mainloop::kLoaders == 2;
 
  public:
   __device__ Loader(const Gemm& gemm, typename Gemm::Shared& shared, int index)

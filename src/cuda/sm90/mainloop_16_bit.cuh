@@ -25,18 +25,21 @@ struct Mainloop16Bit {
   static constexpr int kStages = 4;
   static constexpr int kSlabBuffers = 1;
   static constexpr int kMultiplierRegisters = 192;
-  static constexpr bool kLooksAhead = false;  // a held strip takes the registers for it
   static constexpr bool kTakesTensorScales = true;
-  static constexpr int kLoaders = A::kLoaders;
-  // The stages in flight cover either claiming a tile or starting on it, but not both at once. So
-  // the next tile is claimed this many steps before the end, which is still late enough for
-  // balance.
+  // In steps. Any later, and a claim would not be done in time, or a single loader would have to
+  // claim a tile and start on it at once. It is still late enough for balance.
   static constexpr int kClaimAhead = 2 * kStages;
 
   using Place = typename B::Place;
 
   A a;
   B b;
+  int mean_depth;  // of a tile
+
+  template <class Epilogue>
+  [[nodiscard]] __device__ int loaders() const {
+    return A::kNeedsTwoLoaders || mean_depth > Epilogue::kCostInDepth ? 2 : 1;
+  }
 
   [[nodiscard]] __device__ int loader_arrivals() const {
     return a.is_gathered() ? 1 + kWarpSize : 1;
@@ -72,18 +75,18 @@ struct Mainloop16Bit {
 
   static __device__ void begin(int /*warp*/) {}
 
-  // One group of MMAs stays in flight, so each stage is released a step late.
+  // One group of MMAs stays in flight, so each stage is released a step late. `steps` is positive,
+  // and unless the loop shows that, ptxas serialises the MMAs.
   template <int kBoxes, class Idle, class LookAhead>
-  static __device__ __forceinline__ void multiply(Accumulators& sums,
-                                                  SharedStorage<Mainloop16Bit>& shared,
-                                                  Cursor<kStages>& position, int warp, int steps,
-                                                  bool /*both_groups*/, Idle while_mmas_run,
-                                                  LookAhead /*look_ahead*/) {
+  __device__ __forceinline__ void multiply(Accumulators& sums, SharedStorage<Mainloop16Bit>& shared,
+                                           Cursor<kStages>& position, int warp, int steps,
+                                           bool /*both_groups*/, Idle while_mmas_run,
+                                           LookAhead look_ahead) const {
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
+    for (int step = 0;;) {
       const Stage& stage = shared.stages[position.slot()];
       shared.ring.wait_until_full(position);
-      show_copies_to_mmas();
+      if (a.is_gathered()) show_copies_to_mmas();
       open_mma_group();
 #pragma unroll
       for (int slice = 0; slice < kBoxSlices; ++slice) {
@@ -94,8 +97,10 @@ struct Mainloop16Bit {
       wait_for_mma_groups<1>();
       if (step > 0) shared.ring.release(position.previous_slot());
       position.advance();
+      if (++step == steps) break;
       while_mmas_run();
     }
+    look_ahead();
     wait_for_mma_groups<0>();
     pin(sums);
     shared.ring.release(position.previous_slot());

@@ -35,10 +35,7 @@ struct MainloopFp8 {
   static constexpr int kStages = 3;  // a fourth would leave the registers a slab to hold
   static constexpr int kSlabBuffers = kTileSlabs;
   static constexpr int kMultiplierRegisters = 224;
-  static constexpr bool kLooksAhead = true;
-  // Promotion leaves other warps few cycles, and preparing a tile takes longer than the ring lasts.
   static constexpr bool kTakesTensorScales = false;
-  static constexpr int kLoaders = 2;
   // In steps. An epilogue's inputs are prefetched from then on, and any earlier is slower.
   static constexpr int kClaimAhead = 2 * kStages;
 
@@ -46,6 +43,12 @@ struct MainloopFp8 {
 
   A a;
   B b;
+
+  // Promotion leaves other warps few cycles, and preparing a tile takes longer than the ring lasts.
+  template <class Epilogue>
+  static __device__ int loaders() {
+    return 2;
+  }
 
   static __device__ int loader_arrivals() { return B::kLoaderArrivals; }
 

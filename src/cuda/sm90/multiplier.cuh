@@ -20,7 +20,8 @@ namespace moefuse::cuda::sm90 {
 template <class Strips>
 __device__ __forceinline__ int strips_of_warp(const Tile& tile, const ColumnBoxes& boxes,
                                               int warp) {
-  if (!tile.has_any_line(warp * kStripLines, kStripLines)) return 0;
+  constexpr int kLines = Strips::kTogether * kStripLines;
+  if (!tile.has_any_line(warp / Strips::kTogether * kLines, kLines)) return 0;
   return ceil_div(boxes.live_boxes(tile), Strips::kBoxes);
 }
 
@@ -34,18 +35,22 @@ class Multiplier {
   __device__ Multiplier(const Gemm& gemm, SharedStorage<Mainloop>& shared, int warp)
       : gemm_(gemm), shared_(shared), warp_(warp), writer_(shared, warp) {}
 
+  // The tensor cores idle between two tiles, and shared memory is slow to answer. So all that can
+  // be is done while the first one's last MMAs run.
   __device__ __forceinline__ void run() {
     Accumulators sums{};
     Mainloop::begin(warp_);
-    if constexpr (Mainloop::kLooksAhead) {
-      run_looking_ahead(sums);
-    } else {
-      TileQueue::Position at;
-      for (const Tile* next; (next = &shared_.tiles.wait_for(at))->exists();) {
-        multiply(sums, share_of(*next), [] {});
-        const Tile tile = shared_.tiles.pop(at);
-        finish(sums, tile, strips_of_warp<Strips>(tile, gemm_.boxes, warp_));
-      }
+    TileQueue::Position at;
+    for (Share next = share_of(shared_.tiles.wait_for(at)); next.exists; shared_.tiles.drop(at)) {
+      int strips = 0;
+      multiply(sums, next, [&] {
+        const Tile tile = shared_.tiles.awaited(at);
+        next = share_of(shared_.tiles.wait_for(at.next()));
+        strips = strips_of_warp<Strips>(tile, gemm_.boxes, warp_);
+        // Nothing stays held for a second tile: its finisher would stop reading the tile queue.
+        writer_.send();
+      });
+      finish(sums, shared_.tiles.awaited(at), strips);
     }
     writer_.send();
   }
@@ -59,21 +64,6 @@ class Multiplier {
     bool exists : 1;
   };
   static_assert(kMaxRows / Mainloop::kStepDepth < 1 << 25, "steps has room for any depth");
-
-  // Shared memory is slow to answer, so what is needed between two tiles is read while the first
-  // one's last MMAs run.
-  __device__ __forceinline__ void run_looking_ahead(Accumulators& sums) {
-    TileQueue::Position at;
-    for (Share next = share_of(shared_.tiles.wait_for(at)); next.exists; shared_.tiles.drop(at)) {
-      int strips = 0;
-      multiply(sums, next, [&] {
-        const Tile tile = shared_.tiles.awaited(at);
-        next = share_of(shared_.tiles.wait_for(at.next()));
-        strips = strips_of_warp<Strips>(tile, gemm_.boxes, warp_);
-      });
-      finish(sums, shared_.tiles.awaited(at), strips);
-    }
-  }
 
   [[nodiscard]] __device__ __forceinline__ Share share_of(Tile tile) const {
     const int steps = gemm_.mainloop.b.depth_parts() * ceil_div(tile.depth, Mainloop::kStepDepth);
@@ -89,8 +79,6 @@ class Multiplier {
       if (gemm_.bias.values) add_bias(sums, tile);
       gemm_.epilogue.finish(tile, warp_, HeldTile<T>(sums), shared_.slabs);
     } else {
-      // Nothing stays held for a second tile: its finisher would stop reading the tile queue.
-      writer_.send();
       if (strips == 0) return;
       if constexpr (Mainloop::kTakesTensorScales && std::is_same_v<Strips, RoundedStrips>) {
         scale_product(sums.values, gemm_.scale, tile);
@@ -109,7 +97,7 @@ class Multiplier {
       sums = {};  // an empty expert's weight gradient
       look_ahead();
     } else if (share.boxes > kNarrower) {
-      Mainloop::template multiply<kBoxes>(
+      gemm_.mainloop.template multiply<kBoxes>(
           sums, shared_, position_, warp_, share.steps, share.both_groups,
           [&] { writer_.send_unless_busy(); }, look_ahead);
     } else {

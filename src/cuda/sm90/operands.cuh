@@ -59,7 +59,7 @@ __device__ __forceinline__ void load_right_boxes(Box* boxes, const CUtensorMap& 
 // halves the number of kernels.
 struct RowsAsLines {
   static constexpr Contiguous kContiguous = Contiguous::kDepth;
-  static constexpr int kLoaders = 1;  // their epilogues cannot spare a finisher
+  static constexpr bool kNeedsTwoLoaders = false;
   CUtensorMap map;
   Matrix rows;
 
@@ -94,7 +94,7 @@ struct RowsAsDepth {
 // The same as the left operand, whose lines are counted from the tile's origin.
 template <bool kGathered>
 struct RowsAsDepthOfLines : RowsAsDepth {
-  static constexpr int kLoaders = kGathered ? 2 : 1;  // one has no time left to claim a tile
+  static constexpr bool kNeedsTwoLoaders = kGathered;  // one has no time left to claim a tile
   Matrix rows;
 
   explicit RowsAsDepthOfLines(const Matrix& source) : RowsAsDepth(source), rows(source) {}

@@ -23,7 +23,7 @@ void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, cons
     visit_element(call.dtype, [&](auto element) {
       using T = decltype(element);
       const Mainloop16Bit<T, decltype(on_left), RowsAsDepth> operands{
-          on_left, RowsAsDepth(swapped ? dy : x)};
+          on_left, RowsAsDepth(swapped ? dy : x), call.rows / call.plan.experts};
       multiply_columns<T>(call, next_work, operands, dw, swapped, epilogue, before_rounding,
                           in_runs);
     });

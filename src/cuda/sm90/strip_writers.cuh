@@ -38,7 +38,12 @@ class HeldStrip {
     const int lane = lane_index();
 #pragma unroll
     for (int word = 0; word < kWords; word += 4) {
-      if constexpr (kRounded) {
+      if constexpr (std::is_same_v<Strips, TransposedStrips>) {
+        const int column = (word / 2 + lane / kStripLines) * kVectorElements + lane % 8;
+        store_transposed_fragments(
+            &Strips::vector_of(buffer, column, lane / 8 % 2),
+            {words_[word], words_[word + 1], words_[word + 2], words_[word + 3]});
+      } else if constexpr (kRounded) {
         store_fragments(&buffer.vectors[lane % kStripLines][word / 2 + lane / kStripLines],
                         &words_[word]);
       } else {
