@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import hypothesis
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 import moefuse
 import routes
+from ranks import World
 
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
@@ -37,6 +39,28 @@ def portable(request):
     forced = "cuda-portable" in (parameters.get("device"), parameters.get("gpu"))
     with moefuse.force_portable_kernels(forced):
         yield forced
+
+
+@pytest.fixture(scope="module")
+def worlds():
+    """They end with the module, so that no framework's global state meets another's."""
+    started = {}
+    yield started
+    for world in started.values():
+        world.stop()
+
+
+@pytest.fixture
+def on_ranks(worlds, portable):
+    """`on_ranks(size, function, ...)` gives each rank's result. Tensors may be on the GPU: one rank
+    then uses NCCL, and several use Gloo."""
+
+    def run(size, function, *arguments, **keywords):
+        backend = "cpu:gloo,cuda:nccl" if HAS_GPU and size == 1 else "gloo"
+        world = worlds.setdefault(size, World(size, backend))
+        return world.run(portable, partial(function, *arguments, **keywords))
+
+    return run
 
 
 @pytest.fixture(scope="session", params=[torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
