@@ -109,7 +109,7 @@ def _obstacle_now(
     window: Sequence[Link], extra_inputs: Sequence[Any], keywords: Keywords
 ) -> str | None:
     for key, op, _, _ in window:
-        hooks = op._forward_pre_hooks or op._forward_hooks
+        hooks = op._has_pre_hooks_to_call() or op._forward_hooks
         if hooks or op._backward_pre_hooks or op._backward_hooks or "forward" in op.__dict__:
             return f"op {key} has hooks, which fusion would skip"
     first, _, second = window

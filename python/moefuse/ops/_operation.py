@@ -10,6 +10,10 @@ class Operation(nn.Module):
     num_extra_inputs = 1
     """How many of a Sequential's extra inputs this op consumes."""
 
+    def _has_pre_hooks_to_call(self) -> bool:
+        """Forward pre-hooks keep an op from being fused, unless its owner runs them."""
+        return bool(self._forward_pre_hooks)
+
     def get_extra_state(self) -> Tensor:
         """Transformer Engine's checkpoints have this key for every op."""
         return torch.empty(0, dtype=torch.uint8, device="cpu")

@@ -114,14 +114,18 @@ class GroupedParameters(Operation):
                 vars(real).update(vars(parameter))
                 torch.utils.swap_tensors(parameter, real)
 
-        bound = 1 / math.sqrt(self.in_features)
-        tracker = self._rng_state_tracker_function
         for weight in weights:
             for matrix in weight.unbind() if weight.ndim == 3 else [weight]:
-                with nullcontext() if tracker is None else tracker().fork():
-                    matrix.uniform_(-bound, bound)
+                self._draw(matrix)
         for bias in biases:
             bias.zero_()
+
+    def _draw(self, matrix: Tensor) -> None:
+        """Gives one expert's weight its first values."""
+        bound = 1 / math.sqrt(self.in_features)
+        tracker = self._rng_state_tracker_function
+        with nullcontext() if tracker is None else tracker().fork():
+            matrix.uniform_(-bound, bound)
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any
