@@ -20,6 +20,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 add_library(moefuse SHARED
   src/api/arguments.cpp
   src/api/checks.cpp
+  src/api/exchange_entries.cpp
   src/api/layer_entries.cpp
   src/api/library.cpp
   src/api/quantization_arguments.cpp

@@ -5,17 +5,24 @@
 With --compare, a copy of the model whose experts are a plain PyTorch loop trains on the same
 batches, and both losses are printed. A GPU computes in BF16 over FP32 parameters, a CPU in FP32.
 With --recipe, copies whose experts multiply in FP8, MXFP8 or NVFP4 train beside it too.
+
+    torchrun --standalone --nproc-per-node 2 examples/train_lm.py README.md
+
+splits the experts and each batch among the ranks, and gives the losses of one process.
 """
 
 import argparse
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 import moefuse
 
@@ -95,29 +102,56 @@ class LanguageModel(nn.Module):
 class Trainer:
     def __init__(self, size: Size, experts: Experts, device: torch.device) -> None:
         torch.manual_seed(0)  # every trainer starts from the same weights
-        self.model = LanguageModel(size, experts).to(device)
+        self.model: nn.Module = LanguageModel(size, experts).to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=2e-3)
 
-    def step(self, windows: Tensor) -> Tensor:
+    def compute_gradients(self, windows: Tensor) -> Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=windows.is_cuda):
             loss, imbalance = self.model(windows)
-        self.optimizer.zero_grad()
         (loss + BALANCE_WEIGHT * imbalance).backward()
-        self.optimizer.step()
         return loss.detach()
+
+    def step(self, windows: Tensor) -> Tensor:
+        self.optimizer.zero_grad()
+        loss = self.compute_gradients(windows)
+        self.optimizer.step()
+        return loss
+
+
+class ParallelTrainer(Trainer):
+    """Each rank has a slice of the experts and of the batch, and all of the other parameters."""
+
+    def __init__(self, size: Size, experts: Experts, device: torch.device) -> None:
+        world = dist.group.WORLD
+        super().__init__(size, partial(experts, expert_group=world, balance_group=world), device)
+        self.expert_weights = moefuse.distributed.exclude_experts_from_ddp(self.model)
+        self.model = DistributedDataParallel(self.model)
+
+    def compute_gradients(self, windows: Tensor) -> Tensor:
+        ranks = dist.get_world_size()
+        loss = super().compute_gradients(windows.chunk(ranks)[dist.get_rank()])
+        for weight in self.expert_weights:
+            weight.grad /= ranks  # it is the sum over the ranks, where DDP takes the mean
+        dist.all_reduce(loss)
+        return loss / ranks
 
 
 def train(
     text: bytes, size: Size, device: torch.device, steps: int, lines: int, field: dict[str, Experts]
 ) -> None:
-    trainers = {name: Trainer(size, experts, device) for name, experts in field.items()}
+    kind = ParallelTrainer if dist.is_initialized() else Trainer
+    trainers = {name: kind(size, experts, device) for name, experts in field.items()}
     all_windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(
         0, size.context + 1, 1
     )
     generator = torch.Generator().manual_seed(0)
 
-    print(f"Mean loss in nats per byte, on {device}")
-    print(f"{'step':>6}", *(f"{name:>9}" for name in trainers))
+    def show(*cells: str) -> None:
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            print(*cells, flush=True)
+
+    show(f"Mean loss in nats per byte, on {device}")
+    show(f"{'step':>6}", *(f"{name:>9}" for name in trainers))
     losses = []
     for step in range(1, steps + 1):
         chosen = torch.randint(len(all_windows), (size.batch,), generator=generator)
@@ -125,7 +159,7 @@ def train(
         losses.append(torch.stack([trainer.step(windows) for trainer in trainers.values()]))
         if step % max(1, steps // lines) == 0 or step == steps:
             means = torch.stack(losses).mean(dim=0).tolist()
-            print(f"{step:6}", *(f"{mean:9.4f}" for mean in means), flush=True)
+            show(f"{step:6}", *(f"{mean:9.4f}" for mean in means))
             losses.clear()
 
 
@@ -167,7 +201,24 @@ def main() -> None:
         field[name] = partial(moefuse.MoE, recipe=RECIPES[name])
     if arguments.compare:
         field["pytorch"] = PlainMoE
-    train(text, size, torch.device(arguments.device), arguments.steps, arguments.lines, field)
+    run = partial(
+        train, text, size, torch.device(arguments.device), arguments.steps, arguments.lines, field
+    )
+    if not dist.is_torchelastic_launched():
+        run()
+        return
+
+    if arguments.compare:
+        parser.error("--compare: expected one process, as the plain loop has no expert parallelism")
+    if size.experts % (ranks := int(os.environ["WORLD_SIZE"])) != 0:
+        parser.error(f"expected ranks that divide the {size.experts} experts, got {ranks}")
+    if arguments.device == "cuda":
+        if (gpus := torch.cuda.device_count()) < int(os.environ["LOCAL_WORLD_SIZE"]):
+            parser.error(f"expected a GPU for each rank, got {gpus}; try --device cpu")
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if arguments.device == "cuda" else "gloo")
+    run()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

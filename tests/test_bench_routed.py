@@ -59,3 +59,17 @@ def test_no_wrong_result_is_timed(capsys, monkeypatch, mode):
     table, messages = capsys.readouterr()
     assert not table
     assert "wrong result" in messages
+
+
+def test_one_rank_beside_moe_and_more_as_a_projection(capsys, device):
+    options = ["--ranks", "1", "2", "16", "--device", device.type, *QUICK]
+    real, *projected = run_json(capsys, "bench", "200x16x4x64x32", *options)["results"]
+    assert list(real["timings"]) == ["moefuse", "capacity", "moe+copies", "moe"]
+    assert all(0 < result["error"] < 1e-2 for result in (real, *projected))
+
+    parcel_bytes = 4 * 2 * 64 + 12 * 4
+    two, sixteen = projected  # a token names none of 8 experts in 1 of 26 cases
+    assert two["megabytes_sent"] * 1e6 == pytest.approx(200 * 25 / 26 * parcel_bytes, rel=0.05)
+    assert sixteen["megabytes_sent"] * 1e6 == pytest.approx(800 * 15 / 16 * parcel_bytes, rel=0.05)
+    assert two["link_ms"] == pytest.approx(two["megabytes_sent"] / 450)
+    assert sixteen["link_ms"] == pytest.approx(sixteen["megabytes_sent"] * 8 / 15 / 50)

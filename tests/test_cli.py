@@ -106,6 +106,7 @@ def test_bench_times_no_wrong_result(capsys, monkeypatch, factor):
         (["2x8x12x8"], "H to be a multiple of 8"),
         (["5000x1x8x8"], "expected 1 to 4096 experts"),
         (["4096x8x1048576x1048576"], "needs at least"),
+        (["8x8x2x8x8", "--ranks", "3"], "--ranks: expected divisors of 8, got 3"),
         (["--routed", "8x8x8x8"], "TOKENSxEXPERTSxKxHxF"),
         (["--routed", "8x2x3x8x8"], "expected K of at most 2"),
         (["--routed", "--counts", "even"], "--counts: expected only for sorted rows"),

@@ -1,9 +1,11 @@
 """The protocol of weights that a framework shards, and gathers for each pass."""
 
+import dataclasses
 import weakref
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import moefuse
 from judge import assert_equals_reference, assert_same_bits
@@ -139,3 +141,63 @@ def test_refusals_come_before_any_gathering(device):
     with pytest.raises(ValueError, match=r"weight1\.main_grad: expected a tensor"):
         model.output()
     assert not leader.log + other.log
+
+
+# ---- Across processes ----
+
+
+class RowShard(torch.nn.Parameter):
+    """This rank's rows of a weight. `group` has those of all its op's experts."""
+
+    is_distributed_weight = True
+
+    def materialize_group_for_forward(self):
+        own = torch.stack([shard.detach() for shard in self.group])
+        parts = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+        dist.all_gather(parts, own)
+        return list(torch.cat(parts, dim=1))
+
+    materialize_group_for_backward = materialize_group_for_forward
+
+    def finalize_group_grads(self, wgrads):
+        by_row = torch.stack(wgrads, dim=1)
+        own = by_row.new_empty(len(self), *by_row.shape[1:])
+        dist.reduce_scatter_tensor(own, by_row)
+        for shard, gradient in zip(self.group, own.unbind(1), strict=True):
+            shard.main_grad += gradient
+
+
+def step_on_shards(device, fused):
+    """Each rank has every n-th row. The last of several has none, and still takes part."""
+    rank, size = dist.get_rank(), dist.get_world_size()
+    problem = exact_mlp(device, counts=[70, 0, 130])
+    rows = (
+        torch.arange(200)[rank :: size - 1 or 1]
+        if rank < size - 1 or size == 1
+        else torch.arange(0)
+    )
+    per_row = {name: problem.tensors[name][rows] for name in ("x", "probs", "bias_scale")}
+    counts = [int((rows < 70).sum()), 0, int((rows >= 70).sum())]
+    own = dataclasses.replace(problem.replace(**per_row), dy=problem.dy[rows], counts=counts)
+
+    model = Model(own, fused=fused, main_grad=torch.float32)
+    for op in model.linears:
+        group = [
+            RowShard(weight.detach().chunk(size)[rank].clone()) for weight in model.weights(op)
+        ]
+        for index, shard in enumerate(group):
+            shard.group, shard.main_grad = group, torch.zeros(shard.shape, device=device)
+            setattr(op, f"weight{index}", shard)
+    for _ in range(2):
+        y = model.step()
+
+    expected = problem.expected(every_rounding=True)
+    assert y.cpu().equal(expected["y"][rows].to(y.dtype))
+    assert model.inputs["x"].grad.cpu().equal(2 * expected["x"][rows].to(y.dtype))
+    for name, gradient in model.weight_gradients("main_grad").items():
+        assert gradient.cpu().equal(2 * expected[name].chunk(size, dim=1)[rank].float()), name
+
+
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_real_shards_get_the_gradient_of_all_ranks_rows(on_ranks, device, fused, size):
+    on_ranks(size, step_on_shards, device, fused)

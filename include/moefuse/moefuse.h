@@ -315,6 +315,9 @@ typedef struct moefuse_moe {
   /* [T, K], int32 or int64, of any strides, on the device of x. Ids on a GPU are read only there,
    * and bad ones end in a device assertion. */
   moefuse_tensor expert_ids;
+  /* Optional, for ids of which many are skipped: z and the workspace have room for this many slots,
+   * not T K. Any more, counted by expert and then by token, are skipped too. */
+  int64_t slot_capacity;
 } moefuse_moe;
 
 /* Which configuration of the kernels the layer's forward pass runs, and why.
@@ -323,8 +326,8 @@ MOEFUSE_API moefuse_status moefuse_moe_configuration(const moefuse_moe* layer, c
 
 MOEFUSE_API moefuse_status moefuse_moe_forward_workspace(const moefuse_moe* layer, size_t* bytes);
 
-/* y is [T, H]. z is [T K, 2F], to be kept for the backward pass; null or absent if none follows.
- * Its content is private, and as many of its rows as slots are skipped stay unwritten. */
+/* y is [T, H]. z is [T K, 2F], or as long as a smaller slot_capacity, to be kept for the backward
+ * pass; null or absent if none follows. Its content is private, and may stay partly unwritten. */
 MOEFUSE_API moefuse_status moefuse_moe_forward(const moefuse_moe* layer, const moefuse_tensor* y,
                                                const moefuse_tensor* z,
                                                const moefuse_context* context);
@@ -339,6 +342,56 @@ MOEFUSE_API moefuse_status moefuse_moe_backward(const moefuse_moe* layer, const 
                                                 const moefuse_tensor* z,
                                                 const moefuse_mlp_gradients* gradients,
                                                 const moefuse_context* context);
+
+/* ---- Exchange: tokens on their way to experts that are spread over W ranks, and back ----
+ *
+ * Rank r holds the r-th E / W experts. A token goes to each rank that it needs as one "parcel",
+ * which the receiver gives to moefuse_moe as a token. The transport is the caller's.
+ *
+ * Parcels lie in order of rank and then of token. Without a capacity they have no gaps, and there
+ * is room for P = T min(K, W). With one, those for rank r begin at r * capacity, P = W * capacity,
+ * and the slots of tokens that find no room are dropped. */
+
+typedef struct moefuse_exchange {
+  moefuse_tensor x;      /* [T, H] */
+  moefuse_tensor probs;  /* optional [T, K], of any floating type and any strides */
+  moefuse_tensor routes; /* int32 [2 T K], from the plan to the other steps; private */
+  int32_t top_k;
+  int32_t experts;
+  int32_t ranks;
+  int32_t capacity; /* parcels for each rank, or 0 for as many as it takes */
+} moefuse_exchange;
+
+/* For the plan. The other steps need none. */
+MOEFUSE_API moefuse_status moefuse_exchange_workspace(const moefuse_exchange* job, size_t* bytes);
+
+/* From expert_ids, as in moefuse_moe, and probs, to the routes and:
+ *
+ *   parcel_slots  int32 [P K 2]. For each slot of each parcel, its expert's number on that rank and
+ *                 the bits of its float32 prob. Other ranks' slots and unused parcels have -1.
+ *   loads         int32 [3 W]. For each rank, the parcels that it would get without a capacity;
+ * then for each, the slots that it gets; and then, those that are dropped. */
+MOEFUSE_API moefuse_status moefuse_exchange_plan(const moefuse_exchange* job,
+                                                 const moefuse_tensor* expert_ids,
+                                                 const moefuse_tensor* parcel_slots,
+                                                 const moefuse_tensor* loads,
+                                                 const moefuse_context* context);
+
+/* Copies each row of x into its parcels, [P, H]. Unused ones stay unwritten. */
+MOEFUSE_API moefuse_status moefuse_exchange_pack(const moefuse_exchange* job,
+                                                 const moefuse_tensor* parcels,
+                                                 const moefuse_context* context);
+
+/* The way back: each row of x becomes the sum of its parcels, as moefuse_moe sums slots. */
+MOEFUSE_API moefuse_status moefuse_exchange_unpack(const moefuse_exchange* job,
+                                                   const moefuse_tensor* parcels,
+                                                   const moefuse_context* context);
+
+/* For their gradient: each of the probs becomes its slot's value in parcel_probs, float32 [P K], or
+ * 0 if that stayed behind. Like the plan, it reads only the shape of x. */
+MOEFUSE_API moefuse_status moefuse_exchange_unpack_probs(const moefuse_exchange* job,
+                                                         const moefuse_tensor* parcel_probs,
+                                                         const moefuse_context* context);
 
 /* ---- Quantized tensors. docs/fp8.md and docs/microscaling.md give their layouts. ----
  *
@@ -429,6 +482,10 @@ MOEFUSE_API moefuse_status moefuse_pack_weights(const moefuse_weight_packing* jo
 /* While it is nonzero, Hopper too runs the "sm80" kernels, on all threads. Workspace sizes change
  * with it. Returns what it was. */
 MOEFUSE_API int32_t moefuse_force_portable_kernels(int32_t forced);
+
+/* From now on, on all threads, the "sm90" GEMMs leave at least this many SMs to other kernels, but
+ * keep two. No result changes. `before` is optional, and gets what it was. */
+MOEFUSE_API moefuse_status moefuse_reserve_sms(int64_t count, int64_t* before);
 
 /* The strings live as long as the library. */
 typedef struct moefuse_device_report {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from moefuse import _library
 from moefuse.activations import ClampedGeGLU, GeGLU, ReLU2, SwiGLU
 from moefuse.blackwell import pack_weights, to_mxfp8
-from moefuse.devices import DeviceReport, describe_device, force_portable_kernels
+from moefuse.devices import DeviceReport, describe_device, force_portable_kernels, reserve_sms
 from moefuse.functional import GateUp, describe_moe, grouped_linear, grouped_mlp, moe
 from moefuse.mixture import MoE, MoEOutput
 from moefuse.quantized import QuantizedTensor, WeightCopies, quantize
@@ -32,6 +32,7 @@ __all__ = [
     "autocast",
     "describe_device",
     "describe_moe",
+    "distributed",
     "force_portable_kernels",
     "grouped_linear",
     "grouped_mlp",
@@ -39,15 +40,16 @@ __all__ = [
     "ops",
     "pack_weights",
     "quantize",
+    "reserve_sms",
     "to_mxfp8",
 ]
 
 if TYPE_CHECKING:
-    from moefuse import ops
+    from moefuse import distributed, ops
 else:
 
     def __getattr__(name: str) -> ModuleType:
-        """Imports `ops` on first use. It loads PyTorch's compiler, which takes over a second."""
-        if name == "ops":
-            return importlib.import_module("moefuse.ops")
+        """Imports two modules on first use. They load PyTorch's compiler, which takes a second."""
+        if name in ("distributed", "ops"):
+            return importlib.import_module(f"moefuse.{name}")
         raise AttributeError(f"module 'moefuse' has no attribute {name!r}")

@@ -296,7 +296,7 @@ class GroupedMlp(torch.autograd.Function):
 
 class RoutedMlp(torch.autograd.Function):
     """Its tensors are x, expert_ids, probs, b1, b2, and then the leaves of the weights. `call` is
-    keep_z, how many leaves belong to w1, w1_up and w2, and the recipe and activation's settings."""
+    keep_z, how many leaves belong to w1, w1_up and w2, and the operator's other arguments."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:

@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 Counts = Tensor | Sequence[int]
+
+# What bad input raises. Checkpointing's signal to stop recomputing is none of these.
+REFUSALS = (ValueError, TypeError, RuntimeError)
 
 _CAST = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -16,6 +20,8 @@ def check_x(name: str, x: Tensor) -> None:
         check_tensor(name, x, x)
     if not (x.is_cuda or x.is_cpu or x.is_meta):
         raise ValueError(f"{name}: expected a CPU or CUDA tensor, got device {x.device}")
+    if is_dtensor(x):
+        raise TypeError(f"{name}: expected this rank's own tokens, got a DTensor; use to_local()")
     if x.ndim == 0:
         raise ValueError(f"{name}: expected shape [..., columns], got []")
 
@@ -32,6 +38,23 @@ def check_tensor(name: str, tensor: Tensor, x: Tensor) -> None:
     require_dense(name, tensor)
     if tensor.device != x.device:
         raise ValueError(f"{name}: expected device {x.device}, as x, got {tensor.device}")
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    """Without importing the class, which is slow."""
+    return hasattr(tensor, "device_mesh")
+
+
+def own_experts(name: str, parameter: Any) -> Tensor:
+    """A packed weight or bias itself, or this rank's part if it is a DTensor."""
+    if not is_dtensor(parameter):
+        return parameter  # type: ignore[no-any-return]
+    if not all(p.is_replicate() or getattr(p, "dim", None) == 0 for p in parameter.placements):
+        raise ValueError(
+            f"{name}: expected a DTensor of whole experts, Replicate() or Shard(0), got "
+            f"{parameter.placements}; redistribute it, or pass to_local() and sum the results"
+        )
+    return parameter.to_local()  # type: ignore[no-any-return]
 
 
 def device_kind(x: Tensor) -> str:

@@ -5,7 +5,7 @@ Its structs travel as bytes, which `pack` makes from their fields: see src/pytho
 
 import ctypes
 from collections.abc import Callable
-from ctypes import POINTER, c_char_p, c_int32, c_size_t, py_object
+from ctypes import POINTER, c_char_p, c_int32, c_int64, c_size_t, py_object
 from importlib.resources import files
 from itertools import product
 from struct import Struct
@@ -27,6 +27,8 @@ RECIPE = Struct("iiii")  # kind, fp32_scales, no_hadamard, no_stochastic_roundin
 QUANTIZATION_SETTINGS = Struct("6i")
 CONVERSION_SETTINGS = Struct("qqqii")  # matrices, rows, columns, format, columnwise
 PACKING_SETTINGS = Struct("iii4x")  # format, columnwise, swizzled
+SLOT_CAPACITY = Struct("q")
+EXCHANGE_SETTINGS = Struct("4i")  # top_k, experts, ranks, capacity
 
 NO_RECIPE, FP8_BLOCK, MXFP8, NVFP4 = range(4)
 
@@ -53,6 +55,7 @@ _OTHER_FIELDS = {
     "activation": ACTIVATION,
     "gradient_settings": GRADIENT_SETTINGS,
     "recipe": RECIPE,
+    "slot_capacity": SLOT_CAPACITY,
     "settings": QUANTIZATION_SETTINGS,
 }
 LINEAR = (
@@ -68,7 +71,7 @@ MLP = (
     *("recipe", "w1_scales", "w1_up_scales", "w2_scales", "x_blocks"),
     *("w1_amax", "w2_amax", "random_key"),
 )
-MOE = (*MLP, "expert_ids")
+MOE = (*MLP, "expert_ids", "slot_capacity")
 MLP_GRADIENTS = ("x", "w1", "w2", "probs", "b1", "b2", "bias_scale", "w1_up", "z", "h", "dy_blocks")
 QUANTIZATION = ("x", "counts", "data", "scales", "settings", "amax", "random_key")
 
@@ -92,6 +95,7 @@ _SIZES = {
     "mlp": _size_of(MLP),
     "mlp_gradients": _size_of(MLP_GRADIENTS),
     "moe": _size_of(MOE),
+    "exchange": 3 * TENSOR.size + EXCHANGE_SETTINGS.size,
     "quantization": _size_of(QUANTIZATION),
     "scale_conversion": 3 * TENSOR.size + CONVERSION_SETTINGS.size,
     "weight_packing": 4 * TENSOR.size + PACKING_SETTINGS.size,
@@ -116,6 +120,7 @@ def _load() -> ctypes.CDLL:
     loaded.moefuse_version.restype = c_char_p
     loaded.moefuse_struct_size.restype = c_size_t
     loaded.moefuse_describe_device.argtypes = (c_int32, POINTER(DeviceReport))
+    loaded.moefuse_reserve_sms.argtypes = (c_int64, POINTER(c_int64))
     for name, size in _SIZES.items():
         if loaded.moefuse_struct_size(f"moefuse_{name}".encode()) != size:
             raise ImportError(f"{path} has another moefuse_{name}: reinstall moefuse")

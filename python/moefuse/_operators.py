@@ -20,7 +20,10 @@ _MLP = (
     "Tensor x, Tensor counts, Tensor? probs, Tensor? b1, Tensor? b2, Tensor? bias_scale, "
     + _EXPERTS
 )
-_MOE = f"Tensor x, Tensor expert_ids, Tensor? probs, Tensor? b1, Tensor? b2, {_EXPERTS}"
+_MOE = (
+    f"Tensor x, Tensor expert_ids, Tensor? probs, Tensor? b1, Tensor? b2, {_EXPERTS}, "
+    "int slot_capacity"
+)
 
 
 def define(

@@ -296,9 +296,15 @@ def mlp_backward(
 
 
 def moe_layer(*inputs: Any, key: Tensor | None = None) -> Layer:
-    x, expert_ids, probs, b1, b2, *others = inputs
+    x, expert_ids, probs, b1, b2, *others, slot_capacity = inputs
     experts = _mlp_operands((x, None, probs, b1, b2, None, *others), None, key)
-    return Layer(_library.MOE, (*experts, expert_ids), library.moefuse_moe_forward_workspace)
+    operands = *experts, expert_ids, _library.SLOT_CAPACITY.pack(slot_capacity)
+    return Layer(_library.MOE, operands, library.moefuse_moe_forward_workspace)
+
+
+def _moe_rows(inputs: Sequence[Any]) -> Any:
+    slots, slot_capacity = inputs[1].numel(), inputs[-1]
+    return torch.sym_min(slots, slot_capacity) if slot_capacity else slots
 
 
 def moe_configuration(*inputs: Any) -> str:
@@ -307,8 +313,8 @@ def moe_configuration(*inputs: Any) -> str:
 
 def allocate_moe(keep_z: bool, *inputs: Any) -> list[Tensor]:
     """Without `keep_z`, z has no rows."""
-    x, expert_ids, _probs, _b1, _b2, w1, w1_up = inputs[:7]
-    z = x.new_empty(expert_ids.numel() if keep_z else 0, _z_width(w1, w1_up))
+    x, _ids, _probs, _b1, _b2, w1, w1_up = inputs[:7]
+    z = x.new_empty(_moe_rows(inputs) if keep_z else 0, _z_width(w1, w1_up))
     return [x.new_empty(x.shape), z]
 
 
@@ -332,6 +338,6 @@ def moe_backward(dy: Tensor, z: Tensor, wanted: Sequence[bool], *inputs: Any) ->
     results = _pack_gradients(_library.MLP_GRADIENTS, gradients)
     layer = moe_layer(*inputs, key=_random_key(dy, inputs[8]))
     size = _bridge.workspace_bytes(library.moefuse_moe_backward_workspace, layer.struct, results)
-    kept = pack(z if z.shape[0] == inputs[1].numel() else None)
+    kept = pack(z if z.shape[0] == _moe_rows(inputs) else None)
     run(library.moefuse_moe_backward, dy, size, layer.struct, pack(dy), kept, results)
     return list(gradients.values())

@@ -32,7 +32,7 @@ def leaves(
         _inputs.check_tensor(name, weights, x)
         if weights.ndim <= 2:  # or it would pass for a list of one matrix
             raise ValueError(f"{name}: expected shape {layout}, got {list(weights.shape)}")
-        return [_inputs.cast(weights, dtype)]
+        return [_inputs.cast(_inputs.own_experts(name, weights), dtype)]
     if isinstance(weights, (QuantizedTensor, WeightCopies)):
         arrays, sources = quantized(name, layout, weights, x)
         return arrays + sources

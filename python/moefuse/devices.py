@@ -1,6 +1,8 @@
 """Which kernels a device gets, and why."""
 
+import ctypes
 from dataclasses import dataclass
+from numbers import Integral
 
 import torch
 
@@ -42,3 +44,23 @@ class force_portable_kernels:
 
     def __exit__(self, *_: object) -> None:
         _library.library.moefuse_force_portable_kernels(self._before)
+
+
+class reserve_sms:
+    """Has Hopper's GEMMs, on every thread, leave at least `count` SMs to other kernels, such as
+    those of a collective on another stream. No result changes a bit.
+
+    It takes effect at once. As a context, it ends with what was set before.
+    """
+
+    def __init__(self, count: int) -> None:
+        if not isinstance(count, Integral):
+            raise TypeError(f"count: expected an int, got {count!r}")
+        self._before: ctypes.c_int64 = ctypes.c_int64()
+        _library.check(_library.library.moefuse_reserve_sms(count, self._before))
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        _library.library.moefuse_reserve_sms(self._before, None)

@@ -4,6 +4,7 @@ The grouped ones take rows already sorted by expert: expert e owns the next coun
 sum(counts) are never read, and are zero in every result. `moe` takes tokens, and sorts them itself.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -140,10 +141,8 @@ def moe(
     Returns:
         [..., H].
     """
-    inputs = _moe_inputs(x, w1, w2, expert_ids, probs, b1, b2, activation, recipe)
-    _x, _ids, probs, b1, _b2, first, up, second, *_ = inputs
-    y, _z = _autograd.moe(_autograd.any_trained(x, probs, b1, *first, *up, *second), *inputs)
-    return _inputs.unflatten(y, x)
+    inputs = moe_inputs(x, w1, w2, expert_ids, probs, b1, b2, activation, recipe)
+    return _inputs.unflatten(run_moe(inputs), x)
 
 
 def describe_moe(
@@ -159,12 +158,22 @@ def describe_moe(
     recipe: Recipe | None = None,
 ) -> str:
     """Which kernels `moe` runs on the same arguments, and why."""
-    inputs = list(_moe_inputs(x, w1, w2, expert_ids, probs, b1, b2, activation, recipe))
-    inputs[5:8] = [(_layouts.quantized_copies(leaves) or [leaves])[0] for leaves in inputs[5:8]]
-    return _passes.moe_configuration(*inputs)
+    return check_moe(moe_inputs(x, w1, w2, expert_ids, probs, b1, b2, activation, recipe))
 
 
-def _moe_inputs(
+def run_moe(inputs: Sequence[Any], slot_capacity: int = 0) -> Tensor:
+    x, _ids, probs, b1, _b2, first, up, second, *_ = inputs
+    keep_z = _autograd.any_trained(x, probs, b1, *first, *up, *second)
+    return _autograd.moe(keep_z, *inputs, slot_capacity)[0]
+
+
+def check_moe(inputs: Sequence[Any]) -> str:
+    """Raises what run_moe() would, but for bad ids. Otherwise tells which kernels it would run."""
+    read = [(_layouts.quantized_copies(leaves) or [leaves])[0] for leaves in inputs[5:8]]
+    return _passes.moe_configuration(*inputs[:5], *read, *inputs[8:], 0)
+
+
+def moe_inputs(
     x: Tensor,
     w1: ExpertWeights | GateUp,
     w2: ExpertWeights,
@@ -175,6 +184,7 @@ def _moe_inputs(
     activation: Activation,
     recipe: Recipe | None,
 ) -> tuple[Any, ...]:
+    """Those of the operator: x, ids, probs, two biases, three lists of leaves, and settings."""
     _inputs.check_x("x", x)
     dtype = _inputs.autocast_dtype(_inputs.device_kind(x))
     return (
@@ -212,4 +222,4 @@ def _bias(name: str, bias: Tensor | None, x: Tensor, dtype: torch.dtype | None) 
     if bias is None:
         return None
     _inputs.check_tensor(name, bias, x)
-    return _inputs.cast(bias, dtype)
+    return _inputs.cast(_inputs.own_experts(name, bias), dtype)

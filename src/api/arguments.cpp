@@ -336,21 +336,16 @@ MoeArguments::MoeArguments(const moefuse_moe& source) : ExpertArguments(source.e
                     {"x_blocks", source_.x_blocks}});
   const Argument ids{"expert_ids", source.expert_ids};
   require_rank(ids, 2, "[T, K]");
-  const int tokens = reader_.rows().size;
-  const std::int64_t top_k = ids.tensor.shape[1];
-  if (top_k < 1 || top_k > kMaxRows / std::max(tokens, 1)) {
-    fail(Fault::kValue, "expert_ids: expected at least one slot for each token and at most ",
-         kMaxRows, " in all, got ", top_k, " for each of ", tokens);
+  slots_ = reader_.slots(ids.tensor.shape[1], experts_.size, ids, {"probs", source_.probs});
+  if (source.slot_capacity < 0) {
+    fail(Fault::kValue, "slot_capacity: expected 0 or more, got ", source.slot_capacity);
   }
-  const Extent slots{"K", static_cast<int>(top_k)};
-  slots_ = {tokens, slots.size, reader_.slot_values(ids, slots, /*are_integers=*/true),
-            reader_.slot_values({"probs", source_.probs}, slots)};
 
-  batch_ = reader_.batch_without_experts();
-  batch_.rows = slots_.count();
-  batch_.counts.experts = experts_.size;
+  batch_ = reader_.routed_batch(slots_, experts_.size);
+  if (0 < source.slot_capacity && source.slot_capacity < batch_.rows) {
+    batch_.rows = static_cast<int>(source.slot_capacity);
+  }
   batch_.recipe.random_key = reader_.random_key(source_.random_key);
-  batch_.is_routed = true;
 }
 
 RoutedMlpGradients MoeArguments::gradients(const moefuse_mlp_gradients& wanted) const {
@@ -360,18 +355,6 @@ RoutedMlpGradients MoeArguments::gradients(const moefuse_mlp_gradients& wanted) 
                     {"dy_blocks", wanted.dy_blocks}});
   const Argument probs = gradient_of({"probs", source_.probs}, "gradient of probs", wanted.probs);
   return {shared_gradients(wanted), reader_.slot_values(probs, {"K", slots_.top_k})};
-}
-
-void MoeArguments::check_host_ids() const {
-  if (batch_.device != kCpuDevice) return;
-  for (int token = 0; token < slots_.tokens; ++token) {
-    for (int k = 0; k < slots_.top_k; ++k) {
-      const std::int64_t id = slots_.expert_ids.integer(token, k);
-      if (is_valid_id(id, experts_.size)) continue;
-      fail(Fault::kValue, "expert_ids[", token, ", ", k, "]: expected 0 to ", experts_.size - 1,
-           ", or -1 or ", experts_.size, " to skip the slot, got ", id);
-    }
-  }
 }
 
 }  // namespace moefuse::api

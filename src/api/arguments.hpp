@@ -111,8 +111,7 @@ class MoeArguments : public ExpertArguments {
   [[nodiscard]] RoutedMlp layer() const { return {layer_, slots_}; }
   [[nodiscard]] RoutedMlpGradients gradients(const moefuse_mlp_gradients& wanted) const;
 
-  // Ids on the CPU. A query leaves this out, as it would read them all a second time.
-  void check_host_ids() const;
+  void check_host_ids() const { reader_.check_host_ids(slots_); }
 
  private:
   Slots slots_;

@@ -19,6 +19,7 @@ thread_local std::string last_error;
 
 // For all threads, as a backward pass often runs on another than its forward pass.
 std::atomic<bool> force_portable = false;
+std::atomic<int> reserved_sms = 0;
 
 moefuse_status status_of(Fault fault) {
   switch (fault) {
@@ -56,7 +57,8 @@ Pass::Pass(const Batch& batch, const moefuse_context& context)
       arena_(context.workspace),
       backend_(batch.device == kCpuDevice
                    ? cpu::make_backend(batch, context.threads)
-                   : cuda::make_backend(batch, arena_, context.stream, force_portable)) {}
+                   : cuda::make_backend(batch, arena_,
+                                        {context.stream, force_portable, reserved_sms})) {}
 
 void Pass::check_workspace() const {
   const std::size_t given = context_.workspace != nullptr ? context_.workspace_bytes : 0;
@@ -78,6 +80,17 @@ const char* moefuse_last_error() { return last_error.c_str(); }
 
 int32_t moefuse_force_portable_kernels(int32_t forced) {
   return force_portable.exchange(forced != 0) ? 1 : 0;
+}
+
+moefuse_status moefuse_reserve_sms(int64_t count, int64_t* before) {
+  return guarded([&] {
+    constexpr int kMostSms = 1024;
+    if (count < 0 || count > kMostSms) {
+      fail(Fault::kValue, "count: expected 0 to ", kMostSms, " SMs, got ", count);
+    }
+    const int previous = reserved_sms.exchange(static_cast<int>(count));
+    if (before != nullptr) *before = previous;
+  });
 }
 
 moefuse_status moefuse_describe_device(int32_t device, moefuse_device_report* report) {
@@ -106,6 +119,7 @@ size_t moefuse_struct_size(const char* name) {
   MOEFUSE_SIZE_OF(moefuse_mlp);
   MOEFUSE_SIZE_OF(moefuse_mlp_gradients);
   MOEFUSE_SIZE_OF(moefuse_moe);
+  MOEFUSE_SIZE_OF(moefuse_exchange);
   MOEFUSE_SIZE_OF(moefuse_quantization);
   MOEFUSE_SIZE_OF(moefuse_scale_conversion);
   MOEFUSE_SIZE_OF(moefuse_weight_packing);

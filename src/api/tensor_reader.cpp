@@ -157,6 +157,38 @@ SlotValues TensorReader::slot_values(const Argument& argument, Extent top_k,
           argument.tensor.strides[0], argument.tensor.strides[1]};
 }
 
+Slots TensorReader::slots(std::int64_t top_k, int experts, const Argument& ids,
+                          const Argument& probs) const {
+  const int tokens = batch_.rows;
+  if (top_k < 1 || top_k > kMaxRows / std::max(tokens, 1)) {
+    fail(Fault::kValue, "expert_ids: expected at least one slot for each token and at most ",
+         kMaxRows, " in all, got ", top_k, " for each of ", tokens);
+  }
+  const Extent each{"K", static_cast<int>(top_k)};
+  return {tokens, each.size, experts, slot_values(ids, each, /*are_integers=*/true),
+          slot_values(probs, each)};
+}
+
+Batch TensorReader::routed_batch(const Slots& slots, int keys) const {
+  Batch batch = batch_;
+  batch.rows = batch.slots = slots.count();
+  batch.counts.experts = keys;
+  batch.is_routed = true;
+  return batch;
+}
+
+void TensorReader::check_host_ids(const Slots& slots) const {
+  if (batch_.device != kCpuDevice) return;
+  for (int token = 0; token < slots.tokens; ++token) {
+    for (int k = 0; k < slots.top_k; ++k) {
+      const std::int64_t id = slots.expert_ids.integer(token, k);
+      if (is_valid_id(id, slots.experts)) continue;
+      fail(Fault::kValue, "expert_ids[", token, ", ", k, "]: expected 0 to ", slots.experts - 1,
+           ", or -1 or ", slots.experts, " to skip the slot, got ", id);
+    }
+  }
+}
+
 const std::uint64_t* TensorReader::random_key(const moefuse_tensor& key) const {
   const Argument argument{"random_key", key};
   if (!argument.present()) return nullptr;

@@ -59,6 +59,12 @@ class TensorReader {
   // [T, K], where the tokens are the rows of x.
   [[nodiscard]] SlotValues slot_values(const Argument& argument, Extent top_k,
                                        bool are_integers = false) const;
+  [[nodiscard]] Slots slots(std::int64_t top_k, int experts, const Argument& ids,
+                            const Argument& probs) const;
+  // With a row for each slot, which are sorted by so many keys.
+  [[nodiscard]] Batch routed_batch(const Slots& slots, int keys) const;
+  // Ids on the CPU. A query leaves this out, as it would read them all a second time.
+  void check_host_ids(const Slots& slots) const;
   // Of `parts` matrices side by side, each `columns` wide.
   [[nodiscard]] Blocks blocks(const Argument& argument, Extent experts, int columns,
                               int parts = 1) const;

@@ -208,9 +208,10 @@ struct Batch {
   Counts counts;
   Recipe recipe;
   int stacked = 0;  // without experts: how many matrices the call may be given as a table
-  // The rows are a routed layer's slots. Their counts come from sorting them, and as no caller sees
-  // a spare one, no matrix has those cleared.
+  // The rows are a routed layer's live slots. Their counts come from sorting all its `slots`, and
+  // as no caller sees a spare row, no matrix has those cleared.
   bool is_routed = false;
+  int slots = 0;
 };
 
 }  // namespace moefuse

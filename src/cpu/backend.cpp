@@ -45,6 +45,12 @@ class CpuBackend final : public Backend {
     cpu::combine(call_, routing, rows, y);
   }
 
+  void spread(const Routing& routing, const Matrix& x, const Matrix& rows) override {
+    cpu::spread(call_, routing, x, rows);
+  }
+
+  void address(const ExchangePlan& plan) override { cpu::address(call_, plan); }
+
   void unsort(const Routing& routing, const float* first, const float* second,
               const SlotValues& out) override {
     cpu::unsort(routing, first, second, out);
@@ -96,7 +102,9 @@ class CpuBackend final : public Backend {
     if (!batch().is_routed) cpu::clear_spare_rows(call_, matrix);
   }
 
-  void clear(void* data, std::size_t bytes) override { std::memset(data, 0, bytes); }
+  void fill(void* data, std::size_t bytes, std::uint8_t value) override {
+    std::memset(data, value, bytes);
+  }
 
   void quantize(const Matrix& x, const BlockCopies& copies) override {
     cpu::quantize(call_, x, copies);

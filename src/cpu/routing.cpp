@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <cstring>
 #include <functional>
 #include <numeric>
 
@@ -10,6 +11,8 @@
 
 namespace moefuse::cpu {
 namespace {
+
+constexpr int kTaskTokens = 32;
 
 // Calls body(slot, token, k) for each, in order.
 template <class Body>
@@ -23,24 +26,25 @@ void for_each_slot(const Slots& slots, Body body) {
 
 std::vector<int> sort_slots(const Routing& routing, int experts) {
   const Slots& slots = routing.slots;
+  const auto key_of = [&](int token, int k) {
+    return slots.key(token, k, slots.expert_ids.integer(token, k));
+  };
   std::vector<int> counts(experts);
   for_each_slot(slots, [&](int /*slot*/, int token, int k) {
-    const std::int64_t id = slots.expert_ids.integer(token, k);
-    if (names_expert(id, experts)) ++counts[id];
+    if (const int key = key_of(token, k); key != kSkippedSlot) ++counts[key];
   });
 
   std::vector<int> next_row(experts);
   std::exclusive_scan(counts.begin(), counts.end(), next_row.begin(), 0);
+  for (int key = 0; key < experts; ++key) counts[key] = routing.fitting(next_row[key], counts[key]);
   for_each_slot(slots, [&](int slot, int token, int k) {
-    const std::int64_t id = slots.expert_ids.integer(token, k);
-    const int row = names_expert(id, experts) ? next_row[id]++ : kSkippedSlot;
-    routing.place(slot, token, k, row);
+    const int key = key_of(token, k);
+    routing.place(slot, token, k, key != kSkippedSlot ? next_row[key]++ : kSkippedSlot);
   });
   return counts;
 }
 
 void combine(const Call& call, const Routing& routing, const Matrix& rows, const Matrix& y) {
-  constexpr int kTaskTokens = 32;
   constexpr int kColumnsAtOnce = 1024;
   const int top_k = routing.slots.top_k;
   const std::vector<Range> tasks = split({0, y.rows}, kTaskTokens);
@@ -62,6 +66,32 @@ void combine(const Call& call, const Routing& routing, const Matrix& rows, const
       }
     }
   });
+}
+
+void spread(const Call& call, const Routing& routing, const Matrix& x, const Matrix& rows) {
+  const int top_k = routing.slots.top_k;
+  const std::size_t element_bytes = size_of(call.dtype);
+  const std::vector<Range> tasks = split({0, x.rows}, kTaskTokens);
+  call.in_parallel(tasks.size(), [&](std::size_t task, int /*thread*/) {
+    for (int slot = tasks[task].begin * top_k; slot < tasks[task].end() * top_k; ++slot) {
+      const int row = routing.row_of_slot[slot];
+      if (row == kSkippedSlot) continue;
+      std::memcpy(rows.row_slice(row, 1, element_bytes).data,
+                  x.row_slice(slot / top_k, 1, element_bytes).data, x.columns * element_bytes);
+    }
+  });
+}
+
+void address(const Call& call, const ExchangePlan& plan) {
+  const auto first_row = [&](int rank) { return call.experts[rank].begin; };
+  const auto count = [&](int load) {
+    if (load != kNoLoad) ++plan.loads[load];
+  };
+  for (int slot = 0; slot < plan.sorted.slots.count(); ++slot) {
+    const SlotLoads loads = plan.address(slot, first_row);
+    count(loads.of_parcel);
+    count(loads.of_slot);
+  }
 }
 
 void unsort(const Routing& routing, const float* first, const float* second,

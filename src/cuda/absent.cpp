@@ -9,9 +9,9 @@ const DeviceReport& report(int /*device*/, bool /*force_portable*/) {
   return kAbsent;
 }
 
-std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& /*arena*/, void* /*stream*/,
-                                      bool force_portable) {
-  refuse_device(batch.device, report(batch.device, force_portable));
+std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& /*arena*/,
+                                      const Settings& settings) {
+  refuse_device(batch.device, report(batch.device, settings.force_portable));
 }
 
 }  // namespace moefuse::cuda

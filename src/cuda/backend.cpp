@@ -49,12 +49,12 @@ const DeviceReport& report(int device, bool force_portable) {
   return force_portable ? reports.portable : reports.best;
 }
 
-std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, void* stream,
-                                      bool force_portable) {
-  const DeviceReport& device = report(batch.device, force_portable);
+std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, const Settings& settings) {
+  const DeviceReport& device = report(batch.device, settings.force_portable);
   if (device.kernels.empty()) refuse_device(batch.device, device);
   const auto make = device.kernels == kHopperKernels ? sm90::make_backend : sm80::make_backend;
-  return make(batch, arena, static_cast<cudaStream_t>(stream));
+  return make(batch, arena,
+              {batch.device, static_cast<cudaStream_t>(settings.stream), settings.reserved_sms});
 }
 
 }  // namespace moefuse::cuda

@@ -13,8 +13,13 @@ namespace moefuse::cuda {
 // The report lives as long as the library.
 const DeviceReport& report(int device, bool force_portable);
 
+struct Settings {
+  void* stream;
+  bool force_portable;
+  int reserved_sms;
+};
+
 // Launches nothing. Throws Fault::kNoKernel if the batch's device has no kernels.
-std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, void* stream,
-                                      bool force_portable);
+std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, const Settings& settings);
 
 }  // namespace moefuse::cuda

@@ -17,9 +17,9 @@ int slabs(int columns) { return ceil_div(columns, kSlabColumns); }
 
 }  // namespace
 
-GpuBackend::GpuBackend(const Batch& batch, Arena& arena, cudaStream_t stream)
-    : Backend(batch), call_{{batch.device, stream},    batch.dtype, batch.rows,
-                            batch.recipe.power_of_two, {},          batch.is_routed} {
+GpuBackend::GpuBackend(const Batch& batch, Arena& arena, const Queue& queue)
+    : Backend(batch),
+      call_{queue, batch.dtype, batch.rows, batch.recipe.power_of_two, {}, batch.is_routed} {
   const int experts = batch.counts.experts;
   for (void**& table : tables_) table = arena.take<void*>(larger(experts, batch.stacked));
   if (experts == 0) return;
@@ -48,6 +48,12 @@ void GpuBackend::combine(const Routing& routing, const Matrix& rows, const Matri
   cuda::combine(call_, routing, rows, y);
 }
 
+void GpuBackend::spread(const Routing& routing, const Matrix& x, const Matrix& rows) {
+  cuda::spread(call_, routing, x, rows);
+}
+
+void GpuBackend::address(const ExchangePlan& plan) { cuda::address(call_, plan); }
+
 void GpuBackend::unsort(const Routing& routing, const float* first, const float* second,
                         const SlotValues& out) {
   cuda::unsort(call_, routing, first, second, out);
@@ -74,8 +80,8 @@ void GpuBackend::clear_spare_rows(const Matrix& matrix) {
   if (call_.to_clear(matrix)) cuda::clear_spare_rows(call_, matrix);
 }
 
-void GpuBackend::clear(void* data, std::size_t bytes) {
-  check(cudaMemsetAsync(data, 0, bytes, call_.queue.stream), "clearing memory");
+void GpuBackend::fill(void* data, std::size_t bytes, std::uint8_t value) {
+  check(cudaMemsetAsync(data, value, bytes, call_.queue.stream), "filling memory");
 }
 
 template <class Job>

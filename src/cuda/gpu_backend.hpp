@@ -16,13 +16,15 @@ namespace moefuse::cuda {
 
 class GpuBackend : public Backend {
  public:
-  GpuBackend(const Batch& batch, Arena& arena, cudaStream_t stream);
+  GpuBackend(const Batch& batch, Arena& arena, const Queue& queue);
 
   float* take_row_sum_parts(Arena& arena, int columns) const final;
   void begin() final;
 
   void begin(const Routing& routing) final;
   void combine(const Routing& routing, const Matrix& rows, const Matrix& y) final;
+  void spread(const Routing& routing, const Matrix& x, const Matrix& rows) final;
+  void address(const ExchangePlan& plan) final;
   void unsort(const Routing& routing, const float* first, const float* second,
               const SlotValues& out) final;
 
@@ -32,7 +34,7 @@ class GpuBackend : public Backend {
   void sum_rows(const Matrix& dy, const RowScalars& scale, const Matrix& out) final;
   void dot_rows(const Matrix& dy, const Matrix& bias, const RowScalars& out) final;
   void clear_spare_rows(const Matrix& matrix) final;
-  void clear(void* data, std::size_t bytes) final;
+  void fill(void* data, std::size_t bytes, std::uint8_t value) final;
 
   void quantize(const Matrix& x, const BlockCopies& copies) final;
   void quantize(const Quantization& job) final;

@@ -69,20 +69,22 @@ class ChunkSorter {
         earlier += own;
       }
       table(warps())[expert] = earlier + later;
-      if (chunk() == 0) sort_.counts[expert] = earlier + later;
     });
     __syncthreads();
   }
 
-  // Turns those totals into each expert's first row.
-  __device__ void find_first_rows() const {
+  // Turns those totals into each expert's first row, and into its count.
+  __device__ void find_first_rows(const Routing& routing) const {
     if (warp_index() == 0) {
       int* totals = table(warps());
       for (int first = 0, earlier = 0; first < sort_.experts; first += kWarpSize) {
         const int expert = first + lane_index();
         const int own = expert < sort_.experts ? totals[expert] : 0;
         const int through_own = earlier + sum_through_lane(own);
-        if (expert < sort_.experts) totals[expert] = through_own - own;
+        if (expert < sort_.experts) {
+          totals[expert] = through_own - own;
+          if (chunk() == 0) sort_.counts[expert] = routing.fitting(through_own - own, own);
+        }
         earlier = from_lane(through_own, kWarpSize - 1);
       }
     }
@@ -135,8 +137,8 @@ class ChunkSorter {
     const int token = slot / slots_.top_k;
     const int k = slot % slots_.top_k;
     const long long id = slots_.expert_ids.integer(token, k);
-    if (!is_valid_id(id, sort_.experts)) refuse(token, k, id, sort_.experts);
-    return names_expert(id, sort_.experts) ? static_cast<int>(id) : -1;
+    if (!is_valid_id(id, slots_.experts)) refuse(token, k, id, slots_.experts);
+    return slots_.key(token, k, id);
   }
 
   static __device__ void refuse(int token, int k, long long id, int experts) {
@@ -166,21 +168,36 @@ __global__ void __launch_bounds__(kMostSortWarps* kWarpSize, 1)
   const ChunkSorter sorter(sort, routing.slots);
   sorter.count();
   sorter.count_earlier();
-  sorter.find_first_rows();
+  sorter.find_first_rows(routing);
   sorter.place(routing);
 }
 
 constexpr int kThreads = 256;
 
-// A thread sums one vector of a token, with the loads of several slots in flight.
+// In the two kernels below, a thread has one vector of a token.
+struct OwnVector {
+  int token;  // past the last, for a thread that has none
+  int column;
+
+  static LaunchShape shape_for(const Matrix& tokens) {
+    const std::int64_t vectors = std::int64_t{tokens.rows} * (tokens.columns / kVectorElements);
+    return {dim3(static_cast<unsigned>(ceil_div(vectors, std::int64_t{kThreads}))), kThreads};
+  }
+
+  static __device__ OwnVector of(const Matrix& tokens) {
+    const std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
+    const int vectors = tokens.columns / kVectorElements;
+    const auto token = static_cast<int>(index / vectors);
+    return {token, static_cast<int>(index - std::int64_t{token} * vectors) * kVectorElements};
+  }
+};
+
+// The loads of several slots are in flight at once.
 template <class T>
 __global__ void combine_kernel(const int* row_of_slot, int top_k, Matrix rows, Matrix y) {
   constexpr int kSlotsAtOnce = 4;
-  const std::int64_t index = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const int vectors = y.columns / kVectorElements;
-  if (index >= std::int64_t{y.rows} * vectors) return;
-  const auto token = static_cast<int>(index / vectors);
-  const int column = static_cast<int>(index - std::int64_t{token} * vectors) * kVectorElements;
+  const auto [token, column] = OwnVector::of(y);
+  if (token >= y.rows) return;
 
   Floats sums{};
   for (int first = 0; first < top_k; first += kSlotsAtOnce) {
@@ -204,6 +221,40 @@ __global__ void combine_kernel(const int* row_of_slot, int top_k, Matrix rows, M
   *vector_at(y, token, column) = pack<T>(sums);
 }
 
+__global__ void spread_kernel(const int* __restrict__ row_of_slot, int top_k, Matrix x,
+                              Matrix rows) {
+  const auto [token, column] = OwnVector::of(x);
+  if (token >= x.rows) return;
+  const Vector values = *vector_at(x, token, column);
+#pragma unroll 8
+  for (int k = 0; k < top_k; ++k) {
+    const int row = row_of_slot[token * top_k + k];
+    if (row != kSkippedSlot) *vector_at(rows, row, column) = values;
+  }
+}
+
+// In these two, a thread has one slot.
+LaunchShape thread_per_slot(const Slots& slots) {
+  return {dim3(ceil_div(slots.count(), kThreads)), kThreads};
+}
+
+// There are few loads, so a warp adds to each only once.
+__device__ void count_in_warp(int* loads, int load) {
+  const unsigned alike = __match_any_sync(kAllLanes, load);
+  if (load != kNoLoad && lane_index() == __ffs(static_cast<int>(alike)) - 1) {
+    atomicAdd(&loads[load], __popc(alike));
+  }
+}
+
+__global__ void address_kernel(const __grid_constant__ ExchangePlan plan, Plan ranks) {
+  const auto slot = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+  const auto first_row = [&](int rank) { return ranks.first_row(rank); };
+  const SlotLoads loads =
+      slot < plan.sorted.slots.count() ? plan.address(slot, first_row) : SlotLoads{};
+  count_in_warp(plan.loads, loads.of_parcel);
+  count_in_warp(plan.loads, loads.of_slot);
+}
+
 __global__ void unsort_kernel(Routing routing, const float* first, const float* second,
                               SlotValues out) {
   const auto slot = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
@@ -218,7 +269,7 @@ SlotSort SlotSort::take(Arena& arena, const Batch& batch) {
   constexpr int kLeastLaneSlots = 2;
   const int experts = batch.counts.experts;
   const int least_slots = kLeastLaneSlots * kWarpSize * sort_warps(experts);
-  const int chunks = std::clamp(ceil_div(batch.rows, least_slots), 1, kMostChunks);
+  const int chunks = std::clamp(ceil_div(batch.slots, least_slots), 1, kMostChunks);
   return {experts, chunks, arena.take<int>(experts),
           arena.take<int>(static_cast<std::size_t>(chunks) * experts)};
 }
@@ -232,18 +283,24 @@ void sort_slots(const Queue& queue, const SlotSort& sort, const Routing& routing
 }
 
 void combine(const Call& call, const Routing& routing, const Matrix& rows, const Matrix& y) {
-  const std::int64_t vectors = std::int64_t{y.rows} * (y.columns / kVectorElements);
-  const dim3 blocks(static_cast<unsigned>(ceil_div(vectors, std::int64_t{kThreads})));
   visit_element(call.dtype, [&](auto element) {
-    launch(combine_kernel<decltype(element)>, {blocks, kThreads}, call.queue, routing.row_of_slot,
-           routing.slots.top_k, rows, y);
+    launch(combine_kernel<decltype(element)>, OwnVector::shape_for(y), call.queue,
+           routing.row_of_slot, routing.slots.top_k, rows, y);
   });
+}
+
+void spread(const Call& call, const Routing& routing, const Matrix& x, const Matrix& rows) {
+  launch(spread_kernel, OwnVector::shape_for(x), call.queue, routing.row_of_slot,
+         routing.slots.top_k, x, rows);
+}
+
+void address(const Call& call, const ExchangePlan& plan) {
+  launch(address_kernel, thread_per_slot(plan.sorted.slots), call.queue, plan, call.plan);
 }
 
 void unsort(const Call& call, const Routing& routing, const float* first, const float* second,
             const SlotValues& out) {
-  launch(unsort_kernel, {dim3(ceil_div(call.rows, kThreads)), kThreads}, call.queue, routing, first,
-         second, out);
+  launch(unsort_kernel, thread_per_slot(routing.slots), call.queue, routing, first, second, out);
 }
 
 }  // namespace moefuse::cuda

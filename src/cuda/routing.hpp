@@ -4,11 +4,13 @@
 #include "core/arena.hpp"
 #include "core/views.hpp"
 #include "cuda/call.hpp"
+#include "layers/exchange.hpp"
 #include "layers/routing.hpp"
 
 namespace moefuse::cuda {
 
-// A stable counting sort. Each thread block takes a chunk of consecutive slots.
+// A stable counting sort, whose keys are the batch's experts. Each thread block takes a chunk of
+// consecutive slots.
 struct SlotSort {
   int experts = 0;
   int chunks = 0;
@@ -22,6 +24,10 @@ struct SlotSort {
 void sort_slots(const Queue& queue, const SlotSort& sort, const Routing& routing);
 
 void combine(const Call& call, const Routing& routing, const Matrix& rows, const Matrix& y);
+
+void spread(const Call& call, const Routing& routing, const Matrix& x, const Matrix& rows);
+
+void address(const Call& call, const ExchangePlan& plan);
 
 void unsort(const Call& call, const Routing& routing, const float* first, const float* second,
             const SlotValues& out);

@@ -50,6 +50,7 @@ class DeviceScope {
 struct Queue {
   int device;
   cudaStream_t stream;
+  int reserved_sms;  // which a persistent kernel leaves to other streams
 };
 
 #ifdef __CUDACC__

@@ -7,6 +7,7 @@
 #include "core/arena.hpp"
 #include "core/blocks.hpp"
 #include "core/views.hpp"
+#include "layers/exchange.hpp"
 #include "layers/microscaling_jobs.hpp"
 #include "layers/routing.hpp"
 #include "numerics/activations.hpp"
@@ -102,6 +103,12 @@ class Backend {
   // y[t] = the sum of the rows of the token's slots, in their order.
   virtual void combine(const Routing& routing, const Matrix& rows, const Matrix& y) = 0;
 
+  // Its transpose: the row of each of a token's slots becomes x[t].
+  virtual void spread(const Routing& routing, const Matrix& x, const Matrix& rows) = 0;
+
+  // Addresses every slot, and adds up the loads, in a batch whose experts stand for ranks.
+  virtual void address(const ExchangePlan& plan) = 0;
+
   // Each slot gets first[r] + second[r] of its row, or zero. `second` may be null.
   virtual void unsort(const Routing& routing, const float* first, const float* second,
                       const SlotValues& out) = 0;
@@ -138,7 +145,9 @@ class Backend {
 
   virtual void clear_spare_rows(const Matrix& matrix) = 0;
 
-  virtual void clear(void* data, std::size_t bytes) = 0;
+  virtual void fill(void* data, std::size_t bytes, std::uint8_t value) = 0;
+
+  void clear(void* data, std::size_t bytes) { fill(data, bytes, 0); }
 
   // ---- FP8. Scales are as the batch's recipe says, and values are rounded to the compute type
   // before they are quantized, so a fused step gives the bits of the separate ones. ----

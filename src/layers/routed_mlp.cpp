@@ -8,7 +8,7 @@ RowScalars as_scalars(float* values) { return {values, DType::kFloat32, 1}; }
 }  // namespace
 
 RoutedPass::RoutedPass(Arena& arena, const Batch& batch, const RoutedMlp& layer)
-    : routing_{layer.slots, arena.take<int>(batch.rows), arena.take<int>(batch.rows),
+    : routing_{layer.slots, batch.rows, arena.take<int>(batch.slots), arena.take<int>(batch.rows),
                layer.slots.probs ? arena.take<float>(batch.rows) : nullptr},
       grouped_(layer.experts) {
   grouped_.fc1.x = gathered(layer.experts.fc1.x);
@@ -16,7 +16,7 @@ RoutedPass::RoutedPass(Arena& arena, const Batch& batch, const RoutedMlp& layer)
 }
 
 Matrix RoutedPass::gathered(Matrix of_tokens) const {
-  of_tokens.rows = routing_.slots.count();
+  of_tokens.rows = routing_.rows;
   of_tokens.tokens = routing_.token_of_row;
   return of_tokens;
 }

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "core/integers.hpp"
 #include "core/portability.hpp"
 #include "core/views.hpp"
 #include "numerics/row_scalars.hpp"
@@ -36,15 +37,6 @@ struct SlotValues {
   }
 };
 
-struct Slots {
-  int tokens = 0;
-  int top_k = 1;
-  SlotValues expert_ids;
-  SlotValues probs;
-
-  [[nodiscard]] MOEFUSE_HOST_DEVICE int count() const { return tokens * top_k; }
-};
-
 // The ids -1 and `experts` are valid, and skip their slot.
 MOEFUSE_HOST_DEVICE constexpr bool is_valid_id(std::int64_t id, int experts) {
   return -1 <= id && id <= experts;
@@ -56,14 +48,50 @@ MOEFUSE_HOST_DEVICE constexpr bool names_expert(std::int64_t id, int experts) {
 
 constexpr int kSkippedSlot = -1;
 
+struct Slots {
+  int tokens = 0;
+  int top_k = 1;
+  int experts = 0;
+  SlotValues expert_ids;
+  SlotValues probs;
+  int experts_per_rank = 0;  // only in an exchange
+
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int count() const { return tokens * top_k; }
+
+  // Which of a token's slots is the first to name an expert of a rank. One of them must.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int leading_slot(int token, int rank) const {
+    const int first_expert = rank * experts_per_rank;
+    for (int k = 0;; ++k) {
+      const std::int64_t id = expert_ids.integer(token, k);
+      if (first_expert <= id && id < first_expert + experts_per_rank) return k;
+    }
+  }
+
+  // What a slot with this id is sorted by, or kSkippedSlot: its expert. In an exchange it is that
+  // expert's rank, and only leading slots are sorted.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int key(int token, int k, std::int64_t id) const {
+    if (!names_expert(id, experts)) return kSkippedSlot;
+    if (experts_per_rank == 0) return static_cast<int>(id);
+    const int rank = static_cast<int>(id) / experts_per_rank;
+    return leading_slot(token, rank) == k ? rank : kSkippedSlot;
+  }
+};
+
 // Slots, and what sorting them fills.
 struct Routing {
   Slots slots;
+  int rows = 0;                  // that there is room for; later slots are skipped
   int* row_of_slot = nullptr;    // or kSkippedSlot
   int* token_of_row = nullptr;   // these two for the live rows only
   float* prob_of_row = nullptr;  // null without probs
 
+  // How many of the `count` rows from `first` on there is room for.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int fitting(int first, int count) const {
+    return smaller(first + count, rows) - smaller(first, rows);
+  }
+
   MOEFUSE_HOST_DEVICE void place(int slot, int token, int k, int row) const {
+    if (row >= rows) row = kSkippedSlot;
     row_of_slot[slot] = row;
     if (row == kSkippedSlot) return;
     token_of_row[row] = token;

@@ -8,7 +8,7 @@ FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest G
 FetchContent_MakeAvailable(GTest)
 
 add_executable(moefuse_tests
-  blocks_test.cpp interface_test.cpp kernel_choice_test.cpp microscale_test.cpp
+  blocks_test.cpp exchange_test.cpp interface_test.cpp kernel_choice_test.cpp microscale_test.cpp
   portable_box_test.cpp schedule_test.cpp tile_test.cpp weight_locator_test.cpp)
 target_include_directories(moefuse_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(moefuse_tests PRIVATE ${MOEFUSE_WARNINGS})

@@ -1,10 +1,12 @@
 """From the options of `moefuse bench` to its results."""
 
 import argparse
+import itertools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -64,7 +66,9 @@ class Benchmark(ABC):
         )
 
         if (chart := arguments.chart) is not None:
-            _refuse(arguments, ["fusion", "quantizers", "kernels", "model"], "without --chart")
+            _refuse(
+                arguments, ["fusion", "quantizers", "kernels", "model", "ranks"], "without --chart"
+            )
             _require_package("--chart", "matplotlib")
             if chart.suffix.lower() not in (".svg", ".png", ".pdf") or not chart.parent.is_dir():
                 raise ValueError(
@@ -104,7 +108,7 @@ def _progress_of(label: str) -> measure.Progress:
 class GroupedBenchmark(Benchmark):
     def __init__(self, arguments: argparse.Namespace) -> None:
         super().__init__(arguments)
-        _refuse(arguments, ["tokens"], "with --routed, --decode or --model")
+        _refuse(arguments, ["tokens"], "with --routed, --decode, --model or --ranks")
         self.shapes: list[Shape] = []
         for text in arguments.shapes or ["qwen3.5-ep32" if self.on_gpu else "small"]:
             shape = workload.parse_shape(text)
@@ -151,13 +155,18 @@ class RoutedBenchmark(Benchmark):
         if arguments.model:
             _refuse(arguments, ["peers"], "without --model")
             _require_package("--model", "transformers")
+        if arguments.ranks:
+            _refuse(arguments, ["peers"], "without --ranks")
         self.shapes: list[RoutedShape] = []
         for text in arguments.shapes or ["qwen3-30b" if self.on_gpu else "small"]:
             shape = routed_workload.parse_shape(text)
             usual = routed.DECODED_TOKENS if arguments.decode else [shape.tokens]
             self.shapes += [replace(shape, tokens=tokens) for tokens in arguments.tokens or usual]
-        for shape in self.shapes:
-            workload.require_room(shape.grouped, self.device, self.dtype)
+        for shape, ranks in itertools.product(self.shapes, arguments.ranks or [1]):
+            if shape.experts % ranks != 0:
+                raise ValueError(f"--ranks: expected divisors of {shape.experts}, got {ranks}")
+            own = replace(shape, experts=shape.experts // ranks)
+            workload.require_room(own.grouped, self.device, self.dtype)
         available = routed.available_peers(self.device, self.dtype, arguments.decode)
         default = [peer for peer in available if peer != "no-recipe" or self.recipe]
         self.peers = self.choose_peers(available, default)
@@ -174,7 +183,17 @@ class RoutedBenchmark(Benchmark):
             from moefuse.bench import model  # which loads transformers
 
             return [model.compare(shape, layers, self.device, self.dtype, self.recipe, *course)]
-        work = routed_workload.make_workload(shape, self.device, self.dtype, self.recipe)
+        make = partial(routed_workload.make_workload, shape, self.device, self.dtype, self.recipe)
+        if self.arguments.ranks:
+            from moefuse.bench import exchange  # which loads torch.distributed
+
+            return [
+                exchange.project(make(ranks), ranks, *course)
+                if ranks > 1
+                else exchange.compare_with_moe(make(), *course)
+                for ranks in self.arguments.ranks
+            ]
+        work = make()
         if self.arguments.kernels:
             return [routed.time_kernels(work, self.steps)]
         if self.arguments.decode:

@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="SHAPE",
         help=f"{', '.join(SHAPES)}, or EXPERTSxROWSxHxF with ROWS for each expert "
-        "(default: qwen3.5-ep32 on a GPU, small on the CPU). With --routed, --decode or --model: "
+        "(default: qwen3.5-ep32 on a GPU, small on the CPU). With --routed, --decode, --model or "
+        "--ranks: "
         f"{', '.join(routed_workload.SHAPES)}, or TOKENSxEXPERTSxKxHxF "
         "(default: qwen3-30b or small)",
     )
@@ -41,8 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LAYERS",
         help="time a whole training step of a transformers model, with moefuse and without",
     )
+    on_tokens.add_argument(
+        "--ranks",
+        nargs="+",
+        type=_positive,
+        help="time a rank's step under expert parallelism: 1 beside moe, more as a projection",
+    )
     parser.add_argument(
-        "--tokens", nargs="+", type=_positive, help="for those three, in place of the shape's"
+        "--tokens", nargs="+", type=_positive, help="for those four, in place of the shape's"
     )
     parser.add_argument(
         "--chart", type=Path, metavar="FILE", help="also draw the peers, as SVG, PNG or PDF"
@@ -87,7 +94,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    is_routed = arguments.routed or arguments.decode or arguments.model
+    is_routed = arguments.routed or arguments.decode or arguments.model or arguments.ranks
     with moefuse.force_portable_kernels(arguments.portable):
         benchmark = RoutedBenchmark(arguments) if is_routed else GroupedBenchmark(arguments)
         try:

@@ -107,7 +107,7 @@ def available_peers(device: torch.device, dtype: torch.dtype, decodes: bool) -> 
     return [peer for peer in PEERS if is_available[peer]]
 
 
-def _checked_error(work: RoutedWorkload, results: Sequence[Tensor]) -> float:
+def checked_error(work: RoutedWorkload, results: Sequence[Tensor]) -> float:
     """Of y, and of the gradients if they follow."""
     named = dict(zip(["y", *work.inputs], results, strict=False))
     error = torch.stack(list(routed_workload.errors(work, named))).max().item()
@@ -118,7 +118,7 @@ def compare_steps(
     work: RoutedWorkload, names: Sequence[str], trials: int, steps: int, progress: measure.Progress
 ) -> peers.Result:
     field = {"moefuse": fused(work)}
-    error = _checked_error(work, field["moefuse"].step())
+    error = checked_error(work, field["moefuse"].step())
     field |= {name: PEERS[name](work) for name in names}
     timings = peers.time_field(
         field, work.shape.operations, work.dy.device, trials, steps, progress
@@ -128,7 +128,7 @@ def compare_steps(
 
 def time_kernels(work: RoutedWorkload, steps: int) -> kernels.Result:
     step = fused(work).step
-    _checked_error(work, step())
+    checked_error(work, step())
     return kernels.Result(work.shape, "routed", kernels.shares(step, steps, work.dy.device))
 
 
@@ -142,7 +142,7 @@ def compare_decoding(
     field = {"moefuse": fused(work, **_quantized_weights(work))}
     field |= {name: PEERS[name](work) for name in names}
     forwards = {name: torch.no_grad()(own.forward) for name, own in field.items() if own.forward}
-    error = _checked_error(work, [forwards["moefuse"]()])
+    error = checked_error(work, [forwards["moefuse"]()])
 
     def timed(calls: dict[str, Callable[[], Any]], label: str, at_once: int) -> peers.Result:
         times = measure.median_times(calls, device, trials, steps // at_once, progress)

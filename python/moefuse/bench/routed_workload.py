@@ -47,6 +47,7 @@ SHAPES = {
         RoutedShape("qwen3-30b", 16384, 128, 8, 2048, 768),
         RoutedShape("fine-7b", 24576, 128, 8, 1536, 256),
         RoutedShape("gpt-oss-20b", 8192, 32, 4, 2880, 2880, is_gpt_oss=True),
+        RoutedShape("deepseek-v3", 4096, 256, 8, 7168, 2048),
         RoutedShape("small", 1024, 8, 2, 512, 256),
     )
 }
@@ -77,18 +78,24 @@ class RoutedWorkload:
 
 
 def make_workload(
-    shape: RoutedShape, device: torch.device, dtype: torch.dtype, recipe: Recipe | None
+    shape: RoutedShape,
+    device: torch.device,
+    dtype: torch.dtype,
+    recipe: Recipe | None,
+    ranks: int = 1,
 ) -> RoutedWorkload:
-    """Routed by random logits, and scaled so that the results are near 1."""
+    """Routed by random logits, and scaled so that the results are near 1. It has the experts of one
+    of the ranks."""
     normal = workload.normal_source(device, dtype)
-    tokens, experts, hidden, width = shape.tokens, shape.experts, shape.hidden, shape.expert_size
+    tokens, hidden, width = shape.tokens, shape.hidden, shape.expert_size
+    experts = shape.experts // ranks
 
     def weights(outputs: int, inputs: int) -> Tensor:
         if shape.is_gpt_oss:
             return normal((experts, inputs, outputs), inputs**-0.5).mT
         return normal((experts, outputs, inputs), inputs**-0.5)
 
-    logits, expert_ids = normal((tokens, experts), 1).float().topk(shape.top_k)
+    logits, expert_ids = normal((tokens, shape.experts), 1).float().topk(shape.top_k)
     inputs = {
         "x": normal((tokens, hidden), 1),
         "w1": weights(2 * width, hidden),
@@ -119,7 +126,7 @@ def errors(work: RoutedWorkload, results: dict[str, Tensor]) -> Iterator[Tensor]
 
     for expert in range(work.shape.experts):
         tokens, slots = torch.where(work.expert_ids == expert)
-        places: dict[str, Any] = {"x": tokens, "probs": (tokens, slots)}
+        places: dict[str, Any] = {"x": (tokens,), "probs": (tokens, slots)}
         own = {
             name: whole.detach()[places.get(name, expert)].double().requires_grad_()
             for name, whole in work.inputs.items()
@@ -127,11 +134,11 @@ def errors(work: RoutedWorkload, results: dict[str, Tensor]) -> Iterator[Tensor]
         z = own["x"] @ own["w1"].T + own.get("b1", 0)
         h = activate(z, work.shape.is_gpt_oss)
         y = (h @ own["w2"].T + own.get("b2", 0)) * own["probs"][:, None]
-        sums["y"][tokens] += y.detach()
+        sums["y"].index_add_(0, tokens, y.detach())
         gradients = torch.autograd.grad(y, list(own.values()), work.dy[tokens].double())
         for name, gradient in zip(own, gradients, strict=True):
             if name in places:
-                sums[name][places[name]] += gradient
+                sums[name].index_put_(places[name], gradient, accumulate=True)
             elif name in results:
                 yield error(results[name][expert], gradient)
     yield from (error(results[name], exact) for name, exact in sums.items() if name in results)

@@ -143,8 +143,8 @@ void PortableBackend::broadcast_scales(Weights& w, ScaleAtom*& unused) {
   broadcast(jobs);
 }
 
-std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, cudaStream_t stream) {
-  return std::make_unique<PortableBackend>(batch, arena, stream);
+std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, const Queue& queue) {
+  return std::make_unique<PortableBackend>(batch, arena, queue);
 }
 
 }  // namespace moefuse::cuda::sm80

@@ -70,6 +70,6 @@ class PortableBackend : public GpuBackend {
   std::size_t atom_count_ = 0;
 };
 
-std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, cudaStream_t stream);
+std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, const Queue& queue);
 
 }  // namespace moefuse::cuda::sm80

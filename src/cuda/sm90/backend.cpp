@@ -104,8 +104,8 @@ class HopperBackend final : public sm80::PortableBackend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, cudaStream_t stream) {
-  return std::make_unique<HopperBackend>(batch, arena, stream);
+std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, const Queue& queue) {
+  return std::make_unique<HopperBackend>(batch, arena, queue);
 }
 
 }  // namespace moefuse::cuda::sm90

@@ -9,6 +9,6 @@
 
 namespace moefuse::cuda::sm90 {
 
-std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, cudaStream_t stream);
+std::unique_ptr<Backend> make_backend(const Batch& batch, Arena& arena, const Queue& queue);
 
 }  // namespace moefuse::cuda::sm90

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "core/blocks.hpp"
+#include "core/integers.hpp"
 #include "core/views.hpp"
 #include "cuda/call.hpp"
 #include "cuda/runtime.hpp"
@@ -37,7 +38,9 @@ int resident_pairs(int device) {
 
 template <class Gemm>
 void launch_gemm(const Queue& queue, const Gemm& gemm) {
-  const dim3 blocks(kPairSize * resident_pairs<Gemm>(queue.device));
+  // A block fills an SM.
+  const int pairs = resident_pairs<Gemm>(queue.device) - ceil_div(queue.reserved_sms, kPairSize);
+  const dim3 blocks(kPairSize * larger(pairs, 1));
   launch(gemm_kernel<Gemm>, {blocks, kBlockThreads, sizeof(typename Gemm::Shared)}, queue, gemm);
 }
 
