@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moefuse
 from judge import TOLERANCES, assert_rows_close, assert_same_bits
@@ -175,13 +175,7 @@ def test_a_token_travels_once_and_only_live_slots_are_kept(on_ranks, device, siz
 
 
 def follow_recipe(device, recipe):
-    problem = make_problem(device).under(recipe)
-    if isinstance(recipe, moefuse.NVFP4):  # whose tensor scale of dz depends on its other terms
-        assert_same_bits(
-            run(own_problem(problem), ["w2", "probs"]), own_part(expected_bits(problem))
-        )
-    else:
-        check_bits(problem)
+    check_bits(make_problem(device).under(recipe))
 
 
 @pytest.mark.parametrize(
@@ -208,21 +202,25 @@ def test_weights_in_other_forms(on_ranks, device):
     on_ranks(2, take_other_weights, device)
 
 
-def recompute(device, reentrant):
+def recompute(device, kind):
     problem = own_problem(make_problem(device))
     leaves = {name: t.detach().requires_grad_() for name, t in problem.tensors.items()}
 
     def forward(*tensors):
         return exchange(problem, **dict(zip(leaves, tensors, strict=True))).y
 
-    y = checkpoint(forward, *leaves.values(), use_reentrant=reentrant)
+    options = {"use_reentrant": kind == "reentrant"}
+    if kind == "selective":
+        saved = [torch.ops.moefuse.moe.default]
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, saved)
+    y = checkpoint(forward, *leaves.values(), **options)
     y.backward(problem.dy)
     assert_same_bits({"y": y.detach(), **{n: t.grad for n, t in leaves.items()}}, run(problem))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(on_ranks, device, reentrant):
-    on_ranks(4, recompute, device, reentrant)
+@pytest.mark.parametrize("kind", ["reentrant", "plain", "selective"])
+def test_checkpointing(on_ranks, device, kind):
+    on_ranks(4, recompute, device, kind)
 
 
 # ---- With a capacity ----
@@ -286,6 +284,8 @@ def replay_graph():
         torch.cuda.set_sync_debug_mode("default")
     with torch.cuda.graph(graph, stream=stream):
         captured = step()
+        with pytest.raises(ValueError, match="capacity: expected one in a CUDA graph"):
+            exchange(problem)
     drops = []
     for skipped in (0.0, 0.5, 1.0):
         problem.expert_ids.copy_(draw_ids(150, EXPERTS, TOP_K, skipped, seed=1))
@@ -369,6 +369,23 @@ def refuse_alone(message):
 @pytest.mark.parametrize("message", BAD_INPUT)
 def test_bad_input_on_one_rank_leaves_no_other_waiting(on_ranks, message):
     on_ranks(2, refuse_alone, message)
+
+
+def change_shapes_with_a_capacity():
+    problem = own_problem(make_problem("cuda"))
+    exchange(problem, capacity=150)
+    changes = DISAGREEMENTS["top_k"](problem) if dist.get_rank() == 1 else {}
+    with pytest.raises((ValueError, RuntimeError)) as raised:
+        exchange(problem, capacity=150, **changes).y.cpu()
+    return str(raised.value)
+
+
+@pytest.mark.large
+def test_with_a_capacity_a_later_disagreement_ends_in_an_assertion(on_ranks, worlds, gpu):
+    unchanged, changed = on_ranks(2, change_shapes_with_a_capacity)
+    worlds[2].stop()  # the assertion has ended its use of the GPU
+    assert "device-side assert" in unchanged
+    assert "top_k: expected the same on all ranks" in changed
 
 
 def test_a_group_is_needed():

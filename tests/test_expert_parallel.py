@@ -112,6 +112,9 @@ def with_ddp(device, replicas, form):
             weight.grad /= dist.get_world_size()
 
     assert_follows_one_process(model, device, DistributedDataParallel(model), average)
+    routers = [layer.router.weight for layer in model.layers]
+    torch.optim.AdamW([{"params": routers}, {"params": experts}], foreach=True).step()
+    assert not local(experts[0]).equal(local(Model(device, expert_group=group).layers[0].w1))
 
 
 @pytest.mark.parametrize("form", ["group", "mesh"])
@@ -244,6 +247,25 @@ def overflow(device):
 
 def test_overflow_is_reported_in_place(on_ranks, device):
     on_ranks(2, overflow, device)
+
+
+def replay_layer():
+    options = {"capacity": 120, "slot_capacity": 200, "dtype": torch.bfloat16}
+    layer = Model("cuda", expert_group=dist.group.WORLD, **options).layers[0]
+    x, mask = draw_x("cuda").bfloat16(), torch.ones(120, dtype=torch.bool, device="cuda")
+    layer(x, mask)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = layer(x, mask)
+    for tokens, dropped in ((100, 100), (30, 0)):
+        mask[tokens:] = False
+        graph.replay()
+        assert layer.dropped_slots == dropped
+        assert y.equal(layer(x, mask))
+
+
+def test_a_graph_of_the_layer_reports_overflow(on_ranks, gpu):
+    on_ranks(1, replay_layer)
 
 
 def copy_and_compile(device):

@@ -45,6 +45,28 @@ def test_the_gemms_of_both_passes_leave_them_free(gpu, tmp_path):
     assert blocks_of_gemms(problem, trace) == [blocks] * 6
 
 
+@pytest.mark.large
+def test_another_streams_kernel_need_not_wait_for_a_gemm(gpu):
+    if moefuse.describe_device(gpu).kernels != "sm90":
+        pytest.skip("only Hopper's kernels are persistent")
+    x, w = (
+        torch.ones(*s, device=gpu, dtype=torch.bfloat16) for s in ((2**17, 8192), (1, 8192, 8192))
+    )
+    matrix, side = torch.ones(256, 256, device=gpu, dtype=torch.bfloat16), torch.cuda.Stream()
+    ends = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    for _ in range(2):  # the first round loads the kernels, and allocates
+        torch.cuda.synchronize()
+        with moefuse.reserve_sms(8):
+            moefuse.grouped_linear(x, w, [len(x)])  # some 25 ms
+        ends[0].record()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(10_000_000)
+            moefuse.grouped_linear(matrix, matrix[None], [256])  # which needs whole SMs
+            ends[1].record()
+    torch.cuda.synchronize()
+    assert ends[1].elapsed_time(ends[0]) > 0
+
+
 @pytest.mark.parametrize(
     ("count", "error", "message"),
     [

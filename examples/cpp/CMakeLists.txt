@@ -3,7 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 project(moefuse_example LANGUAGES CXX)
 
 if(NOT TARGET moefuse::moefuse)
-  find_package(moefuse 0.5 REQUIRED)
+  find_package(moefuse 0.6 REQUIRED)
 endif()
 
 add_executable(train_step train_step.cpp)

@@ -95,6 +95,7 @@ class Benchmark(ABC):
             "kernels": self.report.kernels,
             "dtype": self.arguments.dtype,
             **({"recipe": self.arguments.recipe} if self.recipe else {}),
+            **({"reserved SMs": sms} if (sms := self.arguments.reserve_sms) else {}),
             **({} if self.on_gpu else {"threads": torch.get_num_threads()}),
             "trials": self.trials,
             "steps": self.steps,

@@ -62,6 +62,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--portable", action="store_true", help="on Hopper, run the kernels of other GPUs"
     )
     parser.add_argument(
+        "--reserve-sms", type=int, default=0, metavar="N", help="have moefuse leave N SMs free"
+    )
+    parser.add_argument(
         "--rows",
         nargs="+",
         type=_positive,
@@ -95,7 +98,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     is_routed = arguments.routed or arguments.decode or arguments.model or arguments.ranks
-    with moefuse.force_portable_kernels(arguments.portable):
+    with (
+        moefuse.force_portable_kernels(arguments.portable),
+        moefuse.reserve_sms(arguments.reserve_sms),
+    ):
         benchmark = RoutedBenchmark(arguments) if is_routed else GroupedBenchmark(arguments)
         try:
             results = list(benchmark.results())

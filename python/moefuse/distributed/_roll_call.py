@@ -6,6 +6,7 @@ they can all fail with a message, where the collectives after it would hang or m
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -40,13 +41,22 @@ def take(peers: Peers, terms: Terms, loads: Tensor) -> Tensor:
     """Everyone's loads, [sender, load, receiver]. Without a capacity they are on the host."""
     key = terms, loads.device
     is_new = key not in _agreed
+    if (
+        (is_new or not terms.capacity)
+        and loads.is_cuda
+        and torch.cuda.is_current_stream_capturing()
+    ):
+        raise ValueError(
+            "capacity: expected one in a CUDA graph, and the same call once before the capture, "
+            "as otherwise the host waits for the device"
+        )
     own_terms = loads.new_tensor(terms) if is_new else _agreed[key]
     table = peers.gather(torch.cat([own_terms, loads]))
     if not terms.capacity:
         table = table.cpu()
 
     if is_new or table.is_cpu:
-        _require_agreement(table[:, : len(terms)].tolist())
+        _require_agreement(table[:, : len(terms)].numpy(force=True))
         _agreed[key] = own_terms
     else:  # ahead of the next collective in the stream
         torch._assert_async(
@@ -63,23 +73,20 @@ def refuse(peers: Peers, device: torch.device) -> None:
     peers.gather(torch.tensor(row, dtype=torch.int32, device=device))
 
 
-def _require_agreement(rows: list[list[int]]) -> None:
-    everyone = [Terms(*row) for row in rows]  # type: ignore[arg-type]
-    for rank, terms in enumerate(everyone):
-        if terms.refused:
-            raise ValueError(f"rank {rank} of the expert group refused its input: see its error")
-    for rank, terms in enumerate(everyone):
-        if terms != everyone[0]:
-            name, first, other = next(
-                each
-                for each in zip(Terms._fields, everyone[0], terms, strict=True)
-                if each[1] != each[2]
-            )
-            raise ValueError(
-                f"{name.replace('_requires', '.requires')}: expected the same on all ranks of the "
-                f"expert group, got {_shown(name, first)} on rank 0 and {_shown(name, other)} on "
-                f"rank {rank}"
-            )
+def _require_agreement(everyone: np.ndarray) -> None:
+    """`everyone` is [ranks, terms]. Where several terms differ, the first is named."""
+    differences = np.argwhere((everyone != everyone[0]).T)
+    if len(differences) == 0:
+        return
+    term, rank = differences[0]
+    if (name := Terms._fields[term]) == "refused":
+        rank = everyone[:, term].argmax()
+        raise ValueError(f"rank {rank} of the expert group refused its input: see its error")
+    first, other = (_shown(name, int(everyone[each, term])) for each in (0, rank))
+    raise ValueError(
+        f"{name.replace('_requires', '.requires')}: expected the same on all ranks of the expert "
+        f"group, got {first} on rank 0 and {other} on rank {rank}"
+    )
 
 
 def _shown(name: str, value: int) -> object:
