@@ -2,6 +2,8 @@
 # compiler with OpenMP; GPU kernels are built if nvcc is on the PATH.
 
 PYTHON ?= python3
+# For `make test-frameworks`: Megatron-Core needs 3.12 or later.
+FRAMEWORK_PYTHON ?= python3.12
 # For `make run`, such as ARGS="qwen3-30b --json".
 ARGS ?=
 # CMake options, such as OPTIONS="MOEFUSE_WERROR=ON".
@@ -13,7 +15,7 @@ INSTALL := $(BIN)/pip install --quiet
 NATIVE = $(shell find include src tests examples -regex '.*\.\(h\|c\|[hc]pp\|cuh?\)')
 export PATH := $(BIN):$(PATH)
 
-.PHONY: run test sanitize lint format clean library library-and-tests
+.PHONY: run test test-frameworks sanitize lint format clean library library-and-tests
 
 run: library
 	$(BIN)/moefuse bench $(ARGS)
@@ -21,6 +23,9 @@ run: library
 test: library-and-tests .venv/test.installed
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure
 	$(BIN)/pytest
+
+test-frameworks: library-and-tests
+	PYTHON=$(FRAMEWORK_PYTHON) tests/frameworks.sh
 
 sanitize: library .venv/test.installed
 	PYTHON=$(BIN)/python tests/sanitize.sh

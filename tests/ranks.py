@@ -1,8 +1,8 @@
 """Processes that form a torch.distributed world on loopback, and stay up from test to test."""
 
+import io
 import multiprocessing
 import os
-import pickle
 import tempfile
 import time
 import traceback
@@ -18,6 +18,16 @@ import moefuse
 SECONDS_TO_HANG = 240
 
 
+def _encode(message):
+    """By value. multiprocessing's own pickling would share tensors' memory."""
+    torch.save(message, buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+def _decode(data):
+    return torch.load(io.BytesIO(data), weights_only=False)
+
+
 def _serve(rank, size, backend, folder, pipe):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0")
@@ -28,11 +38,11 @@ def _serve(rank, size, backend, folder, pipe):
     while True:
         request = pipe.recv_bytes()
         try:
-            portable, function = pickle.loads(request)
+            portable, function = _decode(request)
             with moefuse.force_portable_kernels(portable):
-                reply = pickle.dumps((True, function()))
+                reply = _encode((True, function()))
         except BaseException:  # pytest's outcomes are no Exceptions
-            reply = pickle.dumps((False, traceback.format_exc()))
+            reply = _encode((False, traceback.format_exc()))
         pipe.send_bytes(reply)
 
 
@@ -67,7 +77,7 @@ class World:
         as the other ranks may be stuck in a collective, and the next call starts it again."""
         if not self._processes:
             self._start()
-        request = pickle.dumps((portable, function))
+        request = _encode((portable, function))
         try:
             for pipe in self._pipes:
                 pipe.send_bytes(request)
@@ -83,7 +93,7 @@ class World:
             if not ready:
                 pytest.fail(f"ranks {list(map(self._pipes.index, waiting))} hang", pytrace=False)
             for pipe in ready:
-                succeeded, results[pipe] = pickle.loads(pipe.recv_bytes())
+                succeeded, results[pipe] = _decode(pipe.recv_bytes())
                 if not succeeded:
                     pytest.fail(f"rank {self._pipes.index(pipe)}: {results[pipe]}", pytrace=False)
         return [results[pipe] for pipe in self._pipes]
