@@ -67,7 +67,7 @@ def test_one_rank_beside_moe_and_more_as_a_projection(capsys, device):
     assert list(real["timings"]) == ["moefuse", "capacity", "moe+copies", "moe"]
     assert all(0 < result["error"] < 1e-2 for result in (real, *projected))
 
-    parcel_bytes = 4 * 2 * 64 + 12 * 4
+    parcel_bytes = 4 * 2 * 64 + 128 + 4 * 4
     two, sixteen = projected  # a token names none of 8 experts in 1 of 26 cases
     assert two["megabytes_sent"] * 1e6 == pytest.approx(200 * 25 / 26 * parcel_bytes, rel=0.05)
     assert sixteen["megabytes_sent"] * 1e6 == pytest.approx(800 * 15 / 16 * parcel_bytes, rel=0.05)

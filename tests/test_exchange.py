@@ -143,7 +143,7 @@ def test_strides_types_and_absent_probs(on_ranks, device):
 def count_collectives(device, wanted, in_backward):
     with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as spy:
         check_bits(make_problem(device), wanted=wanted)
-    assert spy.call_count == 3 + in_backward
+    assert spy.call_count == 2 + in_backward
 
 
 @pytest.mark.parametrize(
@@ -165,7 +165,7 @@ def count_rows(device):
     _, rows, _, to_each, _ = spy.call_args_list[0].args
     ranks = own.expert_ids // local
     assert to_each == [(ranks == rank).any(1).sum() for rank in range(dist.get_world_size())]
-    assert rows.shape == (sum(to_each), 96)
+    assert rows.nbytes == sum(to_each) * (2 * 96 + 128)
     assert kept[0] == ((problem.expert_ids // local == dist.get_rank()).sum(), 2 * 64)
 
 

@@ -242,6 +242,10 @@ def overflow(device):
         assert report == 120 * TOP_K - 2 * 100
         with torch.inference_mode():
             layer(x, torch.arange(len(x), device=device) < 5)
+        assert report == 0
+        layer(x)
+        layer.capacity = layer.slot_capacity = None  # the step again, with all the room it needs
+        layer(x)
     assert report == 0
 
 

@@ -87,11 +87,12 @@ typedef struct moefuse_context {
  * and its gradient has the compute type.
  *
  *   MOEFUSE_FP8_BLOCK  E4M3, with float32 scales [E, ceil(out / 128), ceil(in / 128)] of any
- * strides. MOEFUSE_MXFP8      E4M3, with swizzled uint8 scales: a contiguous matrix for each
- * expert, packed or discrete. It has the shape of the unswizzled scales of the weight as that lies
- * in memory, be they rowwise or columnwise. MOEFUSE_NVFP4      uint8, and so half as long in its
- * contiguous dimension, along which its blocks run. Scales are as for MXFP8, and amax is float32
- * [E].
+ *                      strides.
+ *   MOEFUSE_MXFP8      E4M3, with swizzled uint8 scales: a contiguous matrix for each expert,
+ *                      packed or discrete. It has the shape of the unswizzled scales of the weight
+ *                      as that lies in memory, be they rowwise or columnwise.
+ *   MOEFUSE_NVFP4      uint8, and so half as long in its contiguous dimension, along which its
+ *                      blocks run. Scales are as for MXFP8, and amax is float32 [E].
  *
  * "Blocks" are a matrix [R, C] as a weight gradient reads it, passed from one call to a later one
  * with the same counts. They are uint8 and 16-byte aligned, and their content is private to one
@@ -369,8 +370,8 @@ MOEFUSE_API moefuse_status moefuse_exchange_workspace(const moefuse_exchange* jo
  *
  *   parcel_slots  int32 [P K 2]. For each slot of each parcel, its expert's number on that rank and
  *                 the bits of its float32 prob. Other ranks' slots and unused parcels have -1.
- *   loads         int32 [3 W]. For each rank, the parcels that it would get without a capacity;
- * then for each, the slots that it gets; and then, those that are dropped. */
+ *   loads         int32 [3 W]. For each rank, the parcels that it would get without a capacity.
+ *                 Then for each the slots that it gets, and then those that are dropped. */
 MOEFUSE_API moefuse_status moefuse_exchange_plan(const moefuse_exchange* job,
                                                  const moefuse_tensor* expert_ids,
                                                  const moefuse_tensor* parcel_slots,

@@ -46,7 +46,7 @@ class MoE(nn.Module):
         router: an `nn.Linear` without bias, whose weight is [E, H].
         w1: [E, 2F, H], or [E, F, H] without a gate.
         w2: [E, H, F].
-        dropped_slots: with a capacity, how many slots of the whole group found no room in the
+        dropped_slots: with an expert_group, how many slots of all its ranks found no room in the
             latest call. It stays at one address on the device.
     """
 
@@ -101,7 +101,7 @@ class MoE(nn.Module):
         self.router = nn.Linear(hidden_size, num_experts, bias=False, device=device, dtype=dtype)
         self.w1 = weights(activation.inputs * expert_size, hidden_size)
         self.w2 = weights(hidden_size, expert_size)
-        if capacity is not None:
+        if expert_group is not None:
             none = torch.zeros((), dtype=torch.int64, device=device)
             self.register_buffer("dropped_slots", none, persistent=False)
         self.reset_parameters()
@@ -174,8 +174,7 @@ class MoE(nn.Module):
             return moe(*tensors, **options)
         options.update(capacity=self.capacity, slot_capacity=self.slot_capacity)
         y, dropped_slots = moefuse.distributed.moe(*tensors, self._share, **options)
-        if dropped_slots is not None:
-            self.dropped_slots.copy_(dropped_slots)
+        self.dropped_slots.fill_(0 if dropped_slots is None else dropped_slots)
         return y  # type: ignore[no-any-return]
 
     def extra_repr(self) -> str:

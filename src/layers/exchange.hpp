@@ -45,7 +45,7 @@ struct ExchangePlan {
 
   // One slot of Backend::address(). first_row(rank) is where a rank's sorted rows begin.
   template <class FirstRow>
-  MOEFUSE_HOST_DEVICE SlotLoads address(int slot, FirstRow first_row) const {
+  [[nodiscard]] MOEFUSE_HOST_DEVICE SlotLoads address(int slot, FirstRow first_row) const {
     const Slots& slots = sorted.slots;
     const int token = slot / slots.top_k;
     const int k = slot % slots.top_k;

@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 #include <moefuse/moefuse.h>
 
-#include <array>
+#include <cstddef>
 #include <cstdint>
 #include <vector>
 
@@ -40,7 +40,7 @@ std::vector<T> every(std::size_t step, const std::vector<T>& values) {
 class Exchange : public testing::Test {
  protected:
   Exchange() {
-    for (int token = 0; token < kTokens; ++token) x.insert(x.end(), kWidth, 1.0F + token);
+    for (const float value : {1.0F, 2.0F, 3.0F}) x.insert(x.end(), kWidth, value);
     job = {matrix_of(x, MOEFUSE_FLOAT32, kWidth), {}, vector_of(routes), kTopK, 4, kRanks, 0};
   }
 
@@ -51,9 +51,10 @@ class Exchange : public testing::Test {
     if (status != MOEFUSE_OK) return status;
     workspace.resize(context.workspace_bytes);
     context.workspace = workspace.data();
-    const std::array views{matrix_of(ids, MOEFUSE_INT32, kTopK), vector_of(slots),
-                           vector_of(loads)};
-    return moefuse_exchange_plan(&job, &views[0], &views[1], &views[2], &context);
+    const moefuse_tensor ids_view = matrix_of(ids, MOEFUSE_INT32, kTopK);
+    const moefuse_tensor slots_view = vector_of(slots);
+    const moefuse_tensor loads_view = vector_of(loads);
+    return moefuse_exchange_plan(&job, &ids_view, &slots_view, &loads_view, &context);
   }
 
   void go_there_and_back() {

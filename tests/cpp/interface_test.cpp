@@ -144,6 +144,17 @@ TEST_F(Routed, StepInAnExactWorkspace) {
   }
 }
 
+TEST_F(Routed, SkipsTheLastExpertsLastSlotsBeyondItsCapacity) {
+  kept.view.shape[0] = moe.slot_capacity = 5;
+  ASSERT_EQ(moefuse_moe_forward(&moe, &y.view, &kept.view, &context), MOEFUSE_OK);
+  const float h = 4 / (1 + std::exp(-2.0F));
+  live_slots = {2, 2, 0, 0, 1, 0};
+  for (int token = 0; token < kRows; ++token) {
+    EXPECT_THAT(y[token], all_near(live_slots[token] * 4 * h));
+  }
+  EXPECT_THAT(kept[5], Each(IsNan()));
+}
+
 TEST_F(Routed, RefusesWhatOnlySortedRowsHave) {
   moe.experts.counts = mlp.counts;
   expect_routed_refusal("counts: expected none in a routed layer");

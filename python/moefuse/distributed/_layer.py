@@ -10,9 +10,9 @@ from moefuse import _autograd, _inputs, _layouts, _weights, functional
 from moefuse._weights import ExpertWeights
 from moefuse.activations import Activation, SwiGLU
 from moefuse.distributed import _roll_call
-from moefuse.distributed._exchange import Exchange, SendSlots, Transport
+from moefuse.distributed._exchange import Collect, Deliver, Exchange
 from moefuse.distributed._peers import Group, Peers
-from moefuse.distributed._roll_call import PARCELS_WANTED, SLOTS_DROPPED, SLOTS_SENT, Terms
+from moefuse.distributed._roll_call import Terms
 from moefuse.functional import GateUp
 from moefuse.recipes import Recipe
 
@@ -61,25 +61,15 @@ def moe(
         tokens, expert_ids, probs, *experts = _layouts.readable(inputs[0]), *inputs[1:]
         functional.check_moe((tokens, expert_ids, probs, *experts))
         terms = _terms(inputs, peers.size, capacity or 0, slot_capacity or 0)
-        exchange = Exchange(peers, expert_ids, terms.num_experts, terms.capacity)
-        slots, own_loads = exchange.plan(tokens, expert_ids, probs)
+        exchange = Exchange(peers, terms, tokens, expert_ids, probs)
     except _inputs.REFUSALS:
         _roll_call.refuse(peers, x.device)
         raise
 
-    loads = _roll_call.take(peers, terms, own_loads)
-    if capacity is None:
-        rank, counts = peers.rank, loads.numpy()
-        exchange.sent = counts[rank, PARCELS_WANTED].tolist()
-        exchange.received = counts[:, PARCELS_WANTED, rank].tolist()
-        slot_capacity = int(counts[:, SLOTS_SENT, rank].sum())  # 0 only if no parcel comes
-
-    arrived = Transport.apply(tokens, exchange.dispatch, exchange.collect)  # type: ignore[no-untyped-call]
-    arrived_slots = SendSlots.apply(probs, slots, exchange)  # type: ignore[no-untyped-call]
-    results = functional.run_moe((arrived, *arrived_slots, *experts), slot_capacity or 0)
-    y = Transport.apply(results, exchange.collect, exchange.dispatch)  # type: ignore[no-untyped-call]
-    dropped = None if capacity is None else _dropped_slots(loads, slot_capacity)
-    return ExchangeOutput(_inputs.unflatten(y, x), dropped)
+    arrived = Deliver.apply(exchange, tokens, probs)  # type: ignore[no-untyped-call]
+    results = functional.run_moe((*arrived, *experts), exchange.slot_capacity)
+    y = Collect.apply(exchange, results)  # type: ignore[no-untyped-call]
+    return ExchangeOutput(_inputs.unflatten(y, x), exchange.dropped_slots)
 
 
 def check_capacities(capacity: int | None, slot_capacity: int | None) -> None:
@@ -107,10 +97,3 @@ def _terms(inputs: tuple[Any, ...], ranks: int, capacity: int, slot_capacity: in
         probs_requires_grad=_autograd.any_trained(probs),
         y_requires_grad=_autograd.any_trained(x, probs, b1, b2, *first, *up, *second),
     )
-
-
-def _dropped_slots(loads: Tensor, slot_capacity: int | None) -> Tensor:
-    by_senders = loads[:, SLOTS_DROPPED].sum()
-    if slot_capacity is None:
-        return by_senders
-    return by_senders + (loads[:, SLOTS_SENT].sum(0) - slot_capacity).clamp_min(0).sum()

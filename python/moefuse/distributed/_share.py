@@ -110,13 +110,13 @@ def own_region(whole: DTensor) -> tuple[slice, ...]:
 def exclude_experts_from_ddp(model: nn.Module) -> list[nn.Parameter]:
     """Has a DistributedDataParallel that is yet to wrap `model` leave alone the experts of each
     `MoE` with an expert_group. Returns them, as their gradients are then the caller's to scale."""
-    experts = {
-        f"{prefix}.{name}".lstrip("."): parameter
+    own = {
+        f"{prefix}.{name}".lstrip("."): getattr(module, name)
         for prefix, module in model.named_modules(remove_duplicate=False)
         if isinstance(getattr(module, "_share", None), ExpertShare)
-        for name, parameter in module.named_parameters(recurse=False)
+        for name in ("w1", "w2", "dropped_slots")
     }
-    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", []), *experts]
-    ignored += [f".{name}" for name in experts if "." not in name]  # as its reducer names those
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", []), *own]
+    ignored += [f".{name}" for name in own if "." not in name]  # as its reducer names those
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
-    return list(dict.fromkeys(experts.values()))
+    return list(dict.fromkeys(t for t in own.values() if isinstance(t, nn.Parameter)))
