@@ -38,7 +38,7 @@ class _Mirror(Peers):
         return table
 
     def swap(
-        self, target: Tensor, source: Tensor, from_each: Sequence[int], to_each: Sequence[int]
+        self, target: Tensor, source: Tensor, from_each: list[int], to_each: list[int]
     ) -> None:
         target.copy_(source)
         self.bytes_sent += source[to_each[0] :].nbytes

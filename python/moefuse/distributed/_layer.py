@@ -66,9 +66,9 @@ def moe(
         _roll_call.refuse(peers, x.device)
         raise
 
-    arrived = Deliver.apply(exchange, tokens, probs)  # type: ignore[no-untyped-call]
+    arrived = Deliver.apply(exchange, tokens, probs)  # type: ignore[no-untyped-call, unused-ignore]
     results = functional.run_moe((*arrived, *experts), exchange.slot_capacity)
-    y = Collect.apply(exchange, results)  # type: ignore[no-untyped-call]
+    y = Collect.apply(exchange, results)  # type: ignore[no-untyped-call, unused-ignore]
     return ExchangeOutput(_inputs.unflatten(y, x), exchange.dropped_slots)
 
 

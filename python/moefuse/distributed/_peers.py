@@ -1,7 +1,5 @@
 """A group of ranks, and all the collectives that moefuse uses."""
 
-from collections.abc import Sequence
-
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
@@ -34,6 +32,6 @@ class Peers:
         dist.all_reduce(own, group=self.group)
 
     def swap(
-        self, target: Tensor, source: Tensor, from_each: Sequence[int], to_each: Sequence[int]
+        self, target: Tensor, source: Tensor, from_each: list[int], to_each: list[int]
     ) -> None:
         dist.all_to_all_single(target, source, from_each, to_each, self.group)
