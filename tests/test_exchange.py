@@ -18,7 +18,7 @@ from routed_problems import draw_ids, routed_problem
 EXPERTS, TOP_K = 8, 3
 OF_TOKENS = ("y", "x", "probs")
 TOKENS = {1: [150], 2: [97, 53], 4: [40, 1, 0, 109]}  # of each rank
-# One rank uses NCCL, whose start is slow under a sanitizer, and has calls fail as it probes kernels.
+# One rank uses NCCL. Under a sanitizer it starts slowly, and its probes count as errors.
 sizes = pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.large), 2, 4])
 several = pytest.mark.parametrize("size", [2, 4])
 
