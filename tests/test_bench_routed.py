@@ -13,9 +13,9 @@ from test_cli import QUICK, run_json
 SHAPE = "200x4x2x64x32"
 
 
-@pytest.mark.parametrize("is_gpt_oss", [False, True])
-def test_a_step_beside_transformers(capsys, monkeypatch, tmp_path, device, is_gpt_oss):
-    shape = dataclasses.replace(routed_workload.parse_shape(SHAPE), is_gpt_oss=is_gpt_oss)
+@pytest.mark.parametrize("activation", ["swiglu", "gpt-oss"])
+def test_a_step_beside_transformers(capsys, monkeypatch, tmp_path, device, activation):
+    shape = dataclasses.replace(routed_workload.parse_shape(SHAPE), activation=activation)
     monkeypatch.setitem(routed_workload.SHAPES, "small", shape)
     options = ["--device", device.type, "--peers", "transformers", "--chart", f"{tmp_path}/a.svg"]
     (result,) = run_json(capsys, "bench", "--routed", "small", *options, *QUICK)["results"]
@@ -25,10 +25,16 @@ def test_a_step_beside_transformers(capsys, monkeypatch, tmp_path, device, is_gp
     assert f"{theirs['milliseconds']:.3g} ms" in (tmp_path / "a.svg").read_text()
 
 
-@pytest.mark.parametrize("is_gpt_oss", [False, True])
-@pytest.mark.parametrize("peer", ["compiled", "transformers"])
-def test_the_peers_compute_the_same_layer(peer, is_gpt_oss):
-    shape = dataclasses.replace(routed_workload.parse_shape(SHAPE), is_gpt_oss=is_gpt_oss)
+@pytest.mark.parametrize(
+    ("peer", "activation"),
+    [
+        *(("compiled", activation) for activation in routed_workload.ACTIVATIONS),
+        ("transformers", "swiglu"),
+        ("transformers", "gpt-oss"),
+    ],
+)
+def test_the_peers_compute_the_same_layer(peer, activation):
+    shape = dataclasses.replace(routed_workload.parse_shape(SHAPE), activation=activation)
     work = routed_workload.make_workload(shape, torch.device("cpu"), torch.float32, None)
     with torch.compiler.set_stance("force_eager"):
         torch.testing.assert_close(routed.PEERS[peer](work).forward(), routed.fused(work).forward())

@@ -8,6 +8,7 @@ import torch
 import moefuse
 from moefuse import cli
 from moefuse.bench import workload
+from moefuse.bench.kernels import Share, Span, shares
 
 QUICK = ["--trials", "1", "--steps", "1"]
 
@@ -44,6 +45,7 @@ def test_bench_reports_consistent_figures(capsys, device):
         assert ours["tflops"] * ours["milliseconds"] * 1e9 == pytest.approx(18 * 4096 * 64 * 128)
         assert theirs["speedup"] == pytest.approx(theirs["milliseconds"] / ours["milliseconds"])
         assert ours["kept_mib"] == (None if device.type == "cpu" else 2)
+        assert ours["peak_mib"] is None if device.type == "cpu" else ours["peak_mib"] > 2
 
 
 def test_bench_compares_fused_with_unfused(capsys, device):
@@ -155,6 +157,21 @@ def test_bench_times_each_portable_kernel(capsys, gpu):
         capsys, "bench", "small", "--recipe", "fp8", "--portable", "--kernels", *QUICK
     )
     kernels = output["results"][0]["kernels"]
-    assert (output["kernels"], kernels["gemm_kernel"]["launches"]) == ("sm80", 6)
+    gemms = {name: own["launches"] for name, own in kernels.items() if own["tflops"]}
+    assert output["kernels"] == "sm80"
+    assert gemms == dict.fromkeys(["FC1", "FC2", "dh", "dw2", "dx", "dw1"], 1)
     assert kernels["broadcast_kernel"]["milliseconds"] > 0
     assert moefuse.describe_device(gpu) == before
+
+
+def test_a_kernel_that_starts_early_counts_from_the_previous_end():
+    spans = [
+        Span("plan_kernel", 0, 1000),
+        Span("gemm_kernel", 500, 3000),
+        Span("gemm_kernel", 5000, 9000),
+    ]
+    assert shares(spans, 1, {"FC1": 8e9, "FC2": 4e9}) == {
+        "plan_kernel": Share(1, 1, None),
+        "FC1": Share(1, 2, 4),
+        "FC2": Share(1, 4, 1),
+    }

@@ -168,7 +168,7 @@ class RoutedBenchmark(Benchmark):
                 raise ValueError(f"--ranks: expected divisors of {shape.experts}, got {ranks}")
             own = replace(shape, experts=shape.experts // ranks)
             workload.require_room(own.grouped, self.device, self.dtype)
-        available = routed.available_peers(self.device, self.dtype, arguments.decode)
+        available = routed.available_peers(self.shapes, self.device, self.dtype, arguments.decode)
         default = [peer for peer in available if peer != "no-recipe" or self.recipe]
         self.peers = self.choose_peers(available, default)
 

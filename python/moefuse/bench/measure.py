@@ -64,13 +64,19 @@ def _worst_error(work: Workload, contender: Contender) -> float:
     return torch.stack(list(errors())).max().item()  # NaN if any is
 
 
-def kept_bytes(contender: Contender, device: torch.device) -> int | None:
+def kept_bytes(forward: Callable[[], torch.Tensor], device: torch.device) -> int:
     """GPU memory that the forward pass leaves allocated, beyond its inputs and y."""
-    if contender.forward is None or device.type != "cuda":
-        return None
     before = torch.cuda.memory_allocated(device)
-    y = contender.forward()
+    y = forward()
     return torch.cuda.memory_allocated(device) - before - y.nbytes
+
+
+def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
+    """The most GPU memory that a step takes beyond its inputs, with its results."""
+    before = torch.cuda.memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    step()
+    return torch.cuda.max_memory_allocated(device) - before
 
 
 class Stopwatch:

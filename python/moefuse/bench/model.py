@@ -97,7 +97,7 @@ def compare(
     steps: int,
     progress: measure.Progress,
 ) -> Result:
-    if shape.is_gpt_oss:
+    if shape.activation != "swiglu":
         raise ValueError(f"--model: expected a shape with Qwen3's kind of expert, got {shape.name}")
     progress("building the model")
     training, on_gpu = _Training(shape, layers, device, dtype), device.type == "cuda"

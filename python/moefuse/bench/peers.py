@@ -18,6 +18,7 @@ class Timing:
     speedup: float
     """How many times as fast moefuse is."""
     kept_mib: float | None = None
+    peak_mib: float | None = None
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,16 @@ class Result:
     def __str__(self) -> str:
         lines = [
             f"{self.shape}, {self.setting} (error against FP64: {self.error:.1e})",
-            f"  {'':12}{'ms/step':>9}{'TFLOP/s':>10}{'moefuse is':>12}{'MiB kept':>10}",
+            f"  {'':12}{'ms/step':>9}{'TFLOP/s':>10}{'moefuse is':>12}"
+            f"{'MiB kept':>10}{'at peak':>9}",
         ]
         for name, timing in self.timings.items():
-            kept = "-" if timing.kept_mib is None else f"{timing.kept_mib:.0f}"
+            kept, peak = (
+                "-" if mib is None else f"{mib:.0f}" for mib in (timing.kept_mib, timing.peak_mib)
+            )
             lines.append(
                 f"  {name:12}{timing.milliseconds:9.3f}{timing.tflops:10.3g}"
-                f"{timing.speedup:11.2f}x{kept:>10}"
+                f"{timing.speedup:11.2f}x{kept:>10}{peak:>9}"
             )
         return "\n".join(lines)
 
@@ -67,8 +71,12 @@ def time_field(
     calls = {name: contender.step for name, contender in field.items()}
     results = timings(measure.median_times(calls, device, trials, steps, progress), operations)
     for name, contender in field.items():
-        if (kept := measure.kept_bytes(contender, device)) is not None:
-            results[name] = replace(results[name], kept_mib=kept / 2**20)
+        if contender.forward is not None and device.type == "cuda":
+            results[name] = replace(
+                results[name],
+                kept_mib=measure.kept_bytes(contender.forward, device) / 2**20,
+                peak_mib=measure.peak_bytes(contender.step, device) / 2**20,
+            )
     return results
 
 

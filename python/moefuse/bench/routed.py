@@ -11,7 +11,7 @@ from torch import Tensor
 import moefuse
 from moefuse.bench import contenders, kernels, measure, peers, routed_workload, workload
 from moefuse.bench.contenders import Contender, through_autograd
-from moefuse.bench.routed_workload import RoutedWorkload
+from moefuse.bench.routed_workload import RoutedShape, RoutedWorkload
 
 DECODED_TOKENS = (1, 64)
 
@@ -29,16 +29,16 @@ def without_recipe(work: RoutedWorkload) -> Contender:
     return fused(replace(work, recipe=None))
 
 
-def _grouped_mm_moe(expert_ids: Tensor, inputs: dict[str, Tensor], is_gpt_oss: bool) -> Tensor:
+def _grouped_mm_moe(expert_ids: Tensor, inputs: dict[str, Tensor], activation: str) -> Tensor:
     x, w1, w2 = inputs["x"], inputs["w1"], inputs["w2"]
     ids, order = expert_ids.flatten().sort(stable=True)
     ends = torch.searchsorted(ids, torch.arange(len(w1), device=x.device), right=True).int()
     probs = inputs["probs"].flatten()[order, None]
 
     z = torch._grouped_mm(x[order // expert_ids.shape[1]], w1.mT, ends)
-    h = routed_workload.activate(z + inputs["b1"][ids] if is_gpt_oss else z, is_gpt_oss) * probs
+    h = routed_workload.activate(z + inputs["b1"][ids] if "b1" in inputs else z, activation) * probs
     rows = torch._grouped_mm(h, w2.mT, ends)
-    if is_gpt_oss:
+    if "b2" in inputs:
         rows = rows + probs * inputs["b2"][ids]
     by_slot: Tensor = torch.empty_like(rows).index_copy(0, order, rows)
     return by_slot.view(*expert_ids.shape, -1).sum(dim=1)
@@ -48,7 +48,7 @@ def compiled(work: RoutedWorkload) -> Contender:
     """Sort, gather, two torch._grouped_mm and combine, under torch.compile with static shapes."""
     layer = torch.compile(_grouped_mm_moe, dynamic=False, fullgraph=True)
     return through_autograd(
-        lambda: layer(work.expert_ids, work.inputs, work.shape.is_gpt_oss),
+        lambda: layer(work.expert_ids, work.inputs, work.shape.activation),
         list(work.inputs.values()),
         work.dy,
     )
@@ -97,11 +97,14 @@ PEERS: dict[str, Callable[[RoutedWorkload], Contender]] = {
 }
 
 
-def available_peers(device: torch.device, dtype: torch.dtype, decodes: bool) -> list[str]:
+def available_peers(
+    shapes: Sequence[RoutedShape], device: torch.device, dtype: torch.dtype, decodes: bool
+) -> list[str]:
+    activations = {shape.activation for shape in shapes}
     is_available = {
         "compiled": device.type == "cuda" and dtype == torch.bfloat16,
-        "transformers": find_spec("transformers") is not None,
-        "floor": device.type == "cuda" and not decodes,
+        "transformers": bool(find_spec("transformers")) and activations <= {"swiglu", "gpt-oss"},
+        "floor": device.type == "cuda" and not decodes and "relu2" not in activations,
         "no-recipe": True,
     }
     return [peer for peer in PEERS if is_available[peer]]
@@ -129,7 +132,7 @@ def compare_steps(
 def time_kernels(work: RoutedWorkload, steps: int) -> kernels.Result:
     step = fused(work).step
     checked_error(work, step())
-    return kernels.Result(work.shape, "routed", kernels.shares(step, steps, work.dy.device))
+    return kernels.time_each(work.shape, "routed", step, steps, work.dy.device)
 
 
 def compare_decoding(

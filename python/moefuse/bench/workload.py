@@ -24,6 +24,10 @@ class Shape:
         return self.experts * self.mean_rows
 
     @property
+    def fc1_size(self) -> int:
+        return 2 * self.expert_size
+
+    @property
     def operations(self) -> int:
         """Of a step: FC1 and FC2, each once forward and twice backward."""
         return 18 * self.rows * self.hidden * self.expert_size
