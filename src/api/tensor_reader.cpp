@@ -172,6 +172,7 @@ Slots TensorReader::slots(std::int64_t top_k, int experts, const Argument& ids,
 Batch TensorReader::routed_batch(const Slots& slots, int keys) const {
   Batch batch = batch_;
   batch.rows = batch.slots = slots.count();
+  batch.tokens = slots.tokens;
   batch.counts.experts = keys;
   batch.is_routed = true;
   return batch;

@@ -212,6 +212,7 @@ struct Batch {
   // as no caller sees a spare row, no matrix has those cleared.
   bool is_routed = false;
   int slots = 0;
+  int tokens = 0;  // the rows in the data of a gathered matrix
 };
 
 }  // namespace moefuse

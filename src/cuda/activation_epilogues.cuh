@@ -18,7 +18,6 @@ struct ActivationEpilogue {
   using Strips = RoundedStrips;
   using Walk = StripWalk<kStripVectors / Activation::kInputs>;
   static constexpr bool kGated = Activation::kGated;
-  static constexpr int kCostInDepth = 1408;
 
   Activation activation;
   ColumnBoxes boxes;
@@ -29,9 +28,18 @@ struct ActivationEpilogue {
   __device__ void prefetch(const Strip& /*strip*/) const {}
 
   __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product) const {
+    finish(strip, product, scales_of(strip));
+  }
+
+  // The prob of this lane's kept line.
+  [[nodiscard]] __device__ float scales_of(const Strip& strip) const {
+    return strip.scale_of(Walk::kept_line(), probs);
+  }
+
+  __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product,
+                                         float scales) const {
     const Walk h_target(strip, h, column(strip), has_column(strip));
-    activate(strip, product, strip.scale_of(Walk::kept_line(), probs),
-             [&](int pass, Vector value) { h_target.store(pass, value); });
+    activate(strip, product, scales, [&](int pass, Vector value) { h_target.store(pass, value); });
   }
 
   // This lane's column of h.
@@ -42,7 +50,7 @@ struct ActivationEpilogue {
     return kGated ? in_slab() < boxes.activations(strip.slab) : column(strip) < boxes.columns();
   }
 
-  // Stores z, and calls take_h(pass, this lane's vector). `scales` is the kept line's prob.
+  // Stores z, and calls take_h(pass, this lane's vector).
   template <class TakeH>
   __device__ __forceinline__ void activate(const Strip& strip, const StripBuffer& product,
                                            float scales, TakeH take_h) const {

@@ -14,6 +14,7 @@ struct Call {
   bool power_of_two;  // FP8 scales
   Plan plan;
   bool is_routed;
+  int tokens;
 
   // The matrix if its spare rows must become zero, or else none: nothing reads a routed layer's.
   [[nodiscard]] Matrix to_clear(const Matrix& matrix) const {

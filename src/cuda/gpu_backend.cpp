@@ -18,8 +18,8 @@ int slabs(int columns) { return ceil_div(columns, kSlabColumns); }
 }  // namespace
 
 GpuBackend::GpuBackend(const Batch& batch, Arena& arena, const Queue& queue)
-    : Backend(batch),
-      call_{queue, batch.dtype, batch.rows, batch.recipe.power_of_two, {}, batch.is_routed} {
+    : Backend(batch), call_{queue, batch.dtype,     batch.rows,  batch.recipe.power_of_two,
+                            {},    batch.is_routed, batch.tokens} {
   const int experts = batch.counts.experts;
   for (void**& table : tables_) table = arena.take<void*>(larger(experts, batch.stacked));
   if (experts == 0) return;

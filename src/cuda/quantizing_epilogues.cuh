@@ -22,6 +22,7 @@ struct QuantizingActivationEpilogue {
   using Strips = WholeTiles;
   using Walk = typename ActivationEpilogue<Activation>::Walk;
   using Lines = BlockLines<typename Activation::Element>;
+  static constexpr int kCostInDepth = kAlwaysHidden;
 
   ActivationEpilogue<Activation> dense;  // without its h
   Blocks h;
@@ -35,7 +36,7 @@ struct QuantizingActivationEpilogue {
     constexpr int kBlockSlabs = Activation::kInputs;
     Strip strip(tile, warp * kStripLines, tile.first_box / kSlabBoxes);
     if (strip.live_lines == 0) return;  // a line of a rowwise block only reaches its own output
-    const float scales = strip.scale_of(Walk::kept_line(), dense.probs);
+    const float scales = dense.scales_of(strip);
     StripBuffer& z_strip = buffers[0][warp];
     StripBuffer& h_strip = buffers[1][warp];
 #pragma unroll 1
@@ -64,6 +65,7 @@ struct QuantizingBackwardEpilogue {
   using Strips = WholeTiles;
   using Walk = typename ActivationBackwardEpilogue<Activation>::Walk;
   using Lines = BlockLines<typename Activation::Element>;
+  static constexpr int kCostInDepth = kAlwaysHidden;
 
   ActivationBackwardEpilogue<Activation> dense;  // without its h
   BlockCopies dz;

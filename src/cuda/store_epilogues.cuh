@@ -1,8 +1,8 @@
 // Epilogues that put a product in memory as it is.
 //
 // An epilogue names the Strips that it takes. For each, one warp calls prefetch() and later
-// finish(). Its kCostInDepth is how long two of Hopper's warps take to finish a tile, as the
-// depth of 16-bit MMAs that last as long.
+// finish(). One that Hopper runs has a kCostInDepth: how long two warps take to finish a tile, as
+// the depth of 16-bit MMAs that last as long.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,6 @@ namespace moefuse::cuda {
 struct StoreEpilogue {
   using Strips = RoundedStrips;
   using Walk = StripWalk<kStripVectors>;
-  static constexpr int kCostInDepth = 192;
 
   ExpertMatrices out;
 
@@ -42,7 +41,7 @@ struct StoreEpilogue {
 // lanes store 128 bytes of one, since shorter pieces would take time from the loader's gather.
 struct TransposingStoreEpilogue {
   using Strips = TransposedStrips;
-  static constexpr int kCostInDepth = StoreEpilogue::kCostInDepth;
+  static constexpr int kCostInDepth = kAlwaysHidden;
 
   ExpertMatrices out;
 
@@ -61,7 +60,8 @@ struct TransposingStoreEpilogue {
     const int row = strip.slab * kSlabColumns + in_pass;
     const int column = strip.origin + vector * kVectorElements;
     const int rows = column < matrix.columns ? matrix.rows - row : 0;
-    Vector* first = vector_at(matrix, row, column);
+    const std::uint64_t pass_bytes = matrix.stride * (kPassRows * sizeof(std::uint16_t));
+    Vector* target = vector_at(matrix, row, column);
 #pragma unroll
     for (int above = 0; above < kSlabColumns; above += kRoundPasses * kPassRows) {
       Vector values[kRoundPasses];
@@ -71,8 +71,8 @@ struct TransposingStoreEpilogue {
       }
 #pragma unroll
       for (int pass = 0; pass < kRoundPasses; ++pass) {
-        const int below = above + pass * kPassRows;
-        store_once_if(below < rows, rows_below<std::uint16_t>(first, below, matrix), values[pass]);
+        store_once_if(above + pass * kPassRows < rows, target, values[pass]);
+        target = bytes_after(target, pass_bytes);
       }
     }
   }

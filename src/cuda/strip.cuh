@@ -67,7 +67,9 @@ struct WholeTiles {
   static constexpr int kTogether = 1;
 };
 
-// The kCostInDepth of an epilogue that waits for loads, and so is best left to three warps.
+// The kCostInDepth of an epilogue that leaves the finishers little to do, and of one that waits for
+// loads.
+constexpr int kAlwaysHidden = 0;
 constexpr int kNeverHidden = std::numeric_limits<int>::max();
 
 // Where a strip belongs in the output.
@@ -75,14 +77,17 @@ struct Strip {
   int expert;
   int slab;                  // counted along the whole output
   int origin;                // line l is output row origin + l
+  int line_begin;            // the tile's, counted from this strip
+  int line_end;              //
   std::uint32_t live_lines;  // bit l is clear if line l is padding
 
   __device__ Strip(const Tile& tile, int first_line, int slab_in_output)
       : expert(tile.expert),
         slab(slab_in_output),
         origin(tile.origin + first_line),
-        live_lines(lines_below(tile.line_end - first_line) &
-                   ~lines_below(tile.line_begin - first_line)) {}
+        line_begin(tile.line_begin - first_line),
+        line_end(tile.line_end - first_line),
+        live_lines(lines_below(line_end) & ~lines_below(line_begin)) {}
 
   [[nodiscard]] __device__ bool has_line(int line) const { return (live_lines >> line & 1U) != 0; }
 
@@ -127,23 +132,23 @@ class StripWalk {
   // everything without `has_column` or if the matrix is absent.
   __device__ StripWalk(const Strip& strip, const Matrix& matrix, int column, bool has_column)
       : first_(vector_at(matrix, strip.origin + line(0), column)),
-        step_(matrix.stride / kVectorElements * kLinesPerPass),
+        step_(matrix.stride * (kLinesPerPass * sizeof(std::uint16_t))),
         live_lines_(matrix && has_column ? strip.live_lines >> line(0) : 0) {}
 
   // `ahead` counts vectors to the right of the lane's column.
   [[nodiscard]] __device__ Vector load(int pass, int ahead = 0) const {
-    return load_once_if(live(pass), at(pass) + ahead);
+    return load_once_if(live(pass), at(pass, ahead));
   }
   __device__ void store(int pass, Vector value, int ahead = 0) const {
-    store_once_if(live(pass), at(pass) + ahead, value);
+    store_once_if(live(pass), at(pass, ahead), value);
   }
   __device__ void prefetch(int pass, int ahead = 0) const {
-    prefetch_to_l2_if(live(pass), at(pass) + ahead);
+    prefetch_to_l2_if(live(pass), at(pass, ahead));
   }
 
   // Moves pass 0 down the strip. Passes beyond its end are skipped like padding.
   __device__ void skip(int passes) {
-    first_ = at(passes);
+    first_ = at(passes, 0);
     live_lines_ >>= passes * kLinesPerPass;
   }
 
@@ -151,10 +156,15 @@ class StripWalk {
   [[nodiscard]] __device__ bool live(int pass) const {
     return (live_lines_ & 1U << (pass * kLinesPerPass)) != 0;
   }
-  [[nodiscard]] __device__ Vector* at(int pass) const { return first_ + pass * step_; }
+  [[nodiscard]] __device__ __forceinline__ Vector* at(int pass, unsigned ahead) const {
+    Vector* vector = first_;
+#pragma unroll
+    for (int i = 0; i < pass; ++i) vector = bytes_after(vector, step_);
+    return bytes_after(vector, ahead * kVectorBytes);
+  }
 
   Vector* first_;
-  std::int64_t step_;
+  std::uint64_t step_;  // in bytes
   std::uint32_t live_lines_;
 };
 

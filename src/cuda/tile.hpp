@@ -69,6 +69,12 @@ class ColumnBoxes {
     return (slab / boxes_per_run_ * kSlabBoxes + box % kSlabBoxes) * run_ + offset_in_run(slab);
   }
 
+  // How many of a box's columns hold output. Zero or less if none does.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int live_columns(int box) const {
+    return smaller(smaller(kBoxSize, run_ - offset_in_run(box / kSlabBoxes)),
+                   columns_ - first_column(box));
+  }
+
   // In a GLU's output: the first column that a slab yields, and how many it yields.
   [[nodiscard]] MOEFUSE_HOST_DEVICE int first_activation(int slab) const {
     return slab / boxes_per_run_ * run_ + offset_in_run(slab);

@@ -145,6 +145,18 @@ __device__ __forceinline__ Pointee* rows_below(Pointee* first, unsigned rows,
   return reinterpret_cast<Pointee*>(reinterpret_cast<Byte*>(first) + bytes);
 }
 
+// In two additions. The compiler would make one wide multiply-add of them and the distance's own
+// product, and each of those holds up the MMAs of its SM for some six cycles.
+template <class Pointee, class Unsigned>
+__device__ __forceinline__ Pointee* bytes_after(Pointee* pointer, Unsigned distance) {
+  const std::uint64_t bytes{distance};
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; add.cc.u32 low, low, %1;"
+      " addc.u32 high, high, %2; mov.b64 %0, {low, high}; }"
+      : "+l"(pointer)
+      : "r"(static_cast<std::uint32_t>(bytes)), "r"(static_cast<std::uint32_t>(bytes >> 32)));
+  return pointer;
+}
+
 // For data that a kernel touches once: it is first to leave L2, ahead of the GEMM's operands. The
 // condition is a predicate, not a branch, so that neighbouring work can be scheduled across it.
 __device__ __forceinline__ Vector load_once_if(bool condition, const Vector* source) {

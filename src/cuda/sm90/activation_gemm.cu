@@ -1,5 +1,5 @@
-#include "cuda/activation_epilogues.cuh"
 #include "cuda/dispatch.cuh"
+#include "cuda/sm90/bulk_epilogues.cuh"
 #include "cuda/sm90/gemms.hpp"
 #include "cuda/sm90/launch.cuh"
 
@@ -14,7 +14,8 @@ void linear_activation(const Call& call, int* next_work, const Matrix& x, const 
         Function::kGated ? ColumnBoxes(w.rows(), activation.layout) : ColumnBoxes(w.rows());
     multiply_rows<typename Function::Element>(
         call, next_work, x, w, boxes, bias,
-        ActivationEpilogue<Function>{function, boxes, activation.probs, z, h}, z);
+        BulkActivationEpilogue<Function>({function, boxes, activation.probs, z, h}, w.columns()),
+        z);
   });
 }
 

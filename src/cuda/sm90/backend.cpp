@@ -7,11 +7,11 @@
 namespace moefuse::cuda::sm90 {
 namespace {
 
-// Up to these mean rows for each expert, narrow tiles are faster. Hopper's own kernel also reads
-// each live expert's weights just once, but too few tiles leave SMs idle, and it needs MXFP8 and
+// Up to these mean rows for each expert, narrow tiles are no slower. Hopper's own kernel reads
+// weights faster, but few live experts make too few of its tiles, and it needs MXFP8 and
 // NVFP4 expanded first. FP8 blocks stay with it, as it sums them differently.
-constexpr int kFewRows = 8;
-constexpr int kFewRowsOfCodes = 80;
+constexpr double kFewRows = 0.25;
+constexpr double kFewRowsOfCodes = 80;
 
 // It leaves to the portable kernels only what takes narrow tiles.
 class HopperBackend final : public sm80::PortableBackend {

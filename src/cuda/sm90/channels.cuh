@@ -3,7 +3,7 @@
 //   TileQueue     a loader of the first block -> the warps of both blocks
 //   OperandRing   loader -> multipliers
 //   LoaderRelay   one loader -> the other, where there are two
-//   StripChannel  one multiplier warp -> one finisher warp
+//   StripChannel  one multiplier warp -> the finisher warps
 //
 // A channel with slots has `full` barriers, on which readers wait, and `empty` ones, on which
 // writers do.
@@ -176,14 +176,14 @@ struct StripChannel {
   Barrier full;
   Barrier empty;
 
-  __device__ void init() {
+  __device__ void init(int finishers) {
     full.init(kWarpSize);
-    empty.init(kWarpSize);
+    empty.init(finishers * kWarpSize);
   }
 };
 
-// Has the two multiplier warpgroups start their MMAs in turn, on hardware barriers. The first group
-// begins, once the second has called pass().
+// Orders the MMAs of the two multiplier warpgroups, on hardware barriers. Each wait() of one ends
+// with a pass() of the other.
 struct Turns {
   int group;
 
@@ -210,13 +210,13 @@ struct SharedStorage {
   StripChannel channels[Mainloop::kSlabBuffers][kMultiplierWarps];
   LoaderRelay relay;
 
-  __device__ void init(int loader_arrivals) {
+  __device__ void init(int loader_arrivals, int finishers_on_channel) {
     static_assert(sizeof(SharedStorage) <= std::size_t{227} * 1024, "Hopper's limit for one block");
     tiles.init(kBlockWarps);
     relay.init();
     ring.init(loader_arrivals);
     for (auto& of_buffer : channels) {
-      for (StripChannel& channel : of_buffer) channel.init();
+      for (StripChannel& channel : of_buffer) channel.init(finishers_on_channel);
     }
     Barrier::fence_inits();
   }

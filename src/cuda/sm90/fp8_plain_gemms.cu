@@ -1,4 +1,5 @@
 #include "cuda/dispatch.cuh"
+#include "cuda/sm90/bulk_epilogues.cuh"
 #include "cuda/sm90/gemms.hpp"
 #include "cuda/sm90/launch.cuh"
 #include "cuda/store_epilogues.cuh"
@@ -9,7 +10,7 @@ void linear(const Call& call, int* next_work, const Blocks& x, const Weights& w,
             const Matrix& y) {
   visit_element(call.dtype, [&](auto element) {
     multiply_rows<decltype(element)>(call, next_work, x, w, ColumnBoxes(y.columns), bias,
-                                     StoreEpilogue{{y}}, y);
+                                     BulkStoreEpilogue{{y}}, y);
   });
 }
 
@@ -25,7 +26,7 @@ void sum_outer_products(const Call& call, int* next_work, const Blocks& dy, cons
   }
   visit_element(dw.dtype, [&](auto element) {
     multiply_columns<decltype(element)>(call, next_work, operands, dw, swapped,
-                                        StoreEpilogue{dw.matrices});
+                                        BulkStoreEpilogue{dw.matrices});
   });
 }
 

@@ -2,7 +2,8 @@
 // TMA would have put it: swizzled, and with zeros for what lies past an edge.
 //
 // A gather is made for a tile, and the whole warp calls copy() for each step in turn. Beside the
-// MMAs that warp gets through about 200 instructions in a step, so every one counts.
+// MMAs that warp gets through about 200 instructions in a step, so every one counts, and
+// most of all a multiplication to 64 bits: see bytes_after().
 #pragma once
 
 #include <cstdint>
@@ -26,19 +27,44 @@ __device__ __forceinline__ int row_in_pass() {
   return lane_index() / 8 + lane_index() / kRowLanes % 2 * 4;
 }
 
+// How many of this lane's rows are among the first `rows`.
+__device__ __forceinline__ int passes_in(int rows) {
+  return ceil_div(rows - row_in_pass(), kPassRows);
+}
+
 // One lane's copies of a step: kRows rows, which count on through consecutive boxes, kBoxes wide.
 template <int kRows, int kBoxes>
 class RowCopies {
  public:
   static constexpr int kPasses = kRows / kPassRows;
 
+  // If `is_compact`, all rows of the data begin within 4 GiB.
   template <class TokenOfPass>
-  __device__ __forceinline__ RowCopies(const Matrix& rows, int column, TokenOfPass token_of) {
+  __device__ __forceinline__ RowCopies(const Matrix& rows, bool is_compact, int column,
+                                       TokenOfPass token_of) {
     const auto* first = rows.at<std::uint16_t>(0, column + vector() * kVectorElements);
+    const auto row_bytes = static_cast<unsigned>(rows.stride * sizeof(*first));
+    unsigned tokens[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      sources_[pass] = rows_below<std::uint16_t>(first, token_of(pass), rows);
+    for (int pass = 0; pass < kPasses; ++pass) tokens[pass] = token_of(pass);
+    const auto locate = [&](auto row_of) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) sources_[pass] = row_of(tokens[pass]);
+    };
+    if (is_compact) {
+      locate([&](unsigned token) { return bytes_after(first, token * row_bytes); });
+    } else {
+      locate([&](unsigned token) { return rows_below<std::uint16_t>(first, token, rows); });
     }
+  }
+
+  // Those of a later step, if the rows stay the same.
+  [[nodiscard]] __device__ __forceinline__ RowCopies to_the_right(unsigned columns) const {
+    const unsigned bytes = columns * sizeof(*sources_[0]);
+    RowCopies moved = *this;
+#pragma unroll
+    for (auto& source : moved.sources_) source = bytes_after(source, bytes);
+    return moved;
   }
 
   // The first `zero_rows`, and all from `columns` on, become zeros and are not read.
@@ -86,26 +112,23 @@ class LineGather {
 
  public:
   __device__ __forceinline__ LineGather(const Matrix& rows, const Tile& tile, int first_column)
-      : rows_(rows), first_column_(first_column), padding_(tile.line_begin) {
-    const int* first = rows.tokens + (tile.origin + row_in_pass());
-#pragma unroll
-    for (int pass = 0; pass < Copies::kPasses; ++pass) {
-      const int above = pass * kPassRows;
-      tokens_[pass] = load_read_only_if<int>(above >= padding_ - row_in_pass(), first + above);
-    }
-  }
+      : columns_(rows.columns - first_column),
+        padding_(tile.line_begin),
+        copies_(rows, /*is_compact=*/false, first_column, [&](int pass) {
+          const int above = pass * kPassRows;
+          const int* first = rows.tokens + (tile.origin + row_in_pass());
+          return load_read_only_if<int>(pass >= passes_in(tile.line_begin), first + above);
+        }) {}
 
   __device__ __forceinline__ void copy(const Box* boxes, int step) const {
-    const int column = first_column_ + step * kBoxSize;
-    const Copies copies(rows_, column, [&](int pass) { return tokens_[pass]; });
-    copies.start(boxes, padding_, rows_.columns - column);
+    const int column = step * kBoxSize;
+    copies_.to_the_right(column).start(boxes, padding_, columns_ - column);
   }
 
  private:
-  const Matrix& rows_;
-  int first_column_;
+  int columns_;
   int padding_;
-  int tokens_[Copies::kPasses];
+  Copies copies_;
 };
 
 // The batch's rows are summed over, and their columns are the tile's lines. A short step has its
@@ -118,15 +141,15 @@ class DepthGather {
   static constexpr unsigned kHeldSteps = kWarpSize / kPassRows;
 
  public:
-  __device__ __forceinline__ DepthGather(const Matrix& rows, const Tile& tile)
-      : rows_(rows), tile_(tile) {
+  __device__ __forceinline__ DepthGather(const Matrix& rows, bool is_compact, const Tile& tile)
+      : rows_(rows), is_compact_(is_compact), tile_(tile) {
     read_tokens(tile.depth);
   }
 
   __device__ __forceinline__ void copy(const Box* boxes, int step) {
     const int remaining = tile_.depth - step * kBoxSize;
     const auto lane = static_cast<int>(step % kHeldSteps * kPassRows) + row_in_pass();
-    const Copies copies(rows_, tile_.origin,
+    const Copies copies(rows_, is_compact_, tile_.origin,
                         [&](int pass) { return from_lane(tokens_[pass], lane); });
     if ((step + 1) % kHeldSteps == 0) read_tokens(remaining - kBoxSize);
     copies.start(boxes, kBoxSize - remaining, tile_.line_end);
@@ -146,6 +169,7 @@ class DepthGather {
   }
 
   const Matrix& rows_;
+  bool is_compact_;
   const Tile& tile_;
   int tokens_[Copies::kPasses];
 };

@@ -13,7 +13,7 @@
 // (load), what the multipliers do with it (multiply), and how shared memory and registers are
 // shared out. load() prepares for a tile, and then calls for_each_step(the bytes that TMA brings to
 // a stage, a function that fills one). multiply() calls look_ahead() once in a tile, while its last
-// MMAs run.
+// MMAs run. Its `both_groups` is false if the other warpgroup has no lines in the tile.
 #pragma once
 
 #include <cstdint>
@@ -41,6 +41,8 @@ struct Gemm {
   using Strips = typename Epilogue::Strips;
   using Shared = SharedStorage<Mainloop>;
   static constexpr bool kFinishesWholeTiles = std::is_same_v<Strips, WholeTiles>;
+  static constexpr int kCostInDepth =
+      Mainloop::kNeedsTwoLoaders ? kAlwaysHidden : Epilogue::kCostInDepth;
 
   Mainloop mainloop;
   Schedule schedule;
@@ -51,7 +53,15 @@ struct Gemm {
   int* next_work;          // zero at launch
   ProductScale scale{};
 
-  [[nodiscard]] __device__ int loaders() const { return mainloop.template loaders<Epilogue>(); }
+  [[nodiscard]] __device__ int loaders() const {
+    if constexpr (kCostInDepth == kAlwaysHidden) {
+      return 2;
+    } else if constexpr (kCostInDepth == kNeverHidden) {
+      return 1;
+    } else {
+      return schedule.depth > kCostInDepth ? 2 : 1;
+    }
+  }
   [[nodiscard]] __device__ int finishers() const { return kGroupWarps - loaders(); }
 };
 
@@ -69,7 +79,7 @@ __global__ void __cluster_dims__(kPairSize) __launch_bounds__(kBlockThreads, 1)
   // The shuffle shows the compiler that the index is the same in all lanes.
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarpSize, 0);
 
-  if (threadIdx.x == 0) shared.init(gemm.mainloop.loader_arrivals());
+  if (threadIdx.x == 0) shared.init(gemm.mainloop.loader_arrivals(), Finisher<Gemm>::kOnChannel);
   sync_cluster();  // the other block's barriers exist before anyone arrives on them
 
   if (warp < kMultiplierWarps) {

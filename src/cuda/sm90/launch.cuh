@@ -53,7 +53,7 @@ void multiply_rows(const Call& call, int* next_work, const Matrix& x, const Weig
   const Schedule schedule{{call.plan}, boxes.tiles(), w.parts[0].columns()};
   const auto launch_with = [&](auto weights) {
     using Mainloop = Mainloop16Bit<T, RowsAsLines, decltype(weights)>;
-    const Mainloop mainloop{RowsAsLines(x), weights, w.columns()};
+    const Mainloop mainloop{RowsAsLines(x), weights};
     launch_gemm(call.queue,
                 Gemm<T, Mainloop, Schedule, Epilogue>{mainloop,
                                                       schedule,

@@ -26,20 +26,18 @@ struct Mainloop16Bit {
   static constexpr int kSlabBuffers = 1;
   static constexpr int kMultiplierRegisters = 192;
   static constexpr bool kTakesTensorScales = true;
+  static constexpr bool kNeedsTwoLoaders = false;
   // In steps. Any later, and a claim would not be done in time, or a single loader would have to
   // claim a tile and start on it at once. It is still late enough for balance.
   static constexpr int kClaimAhead = 2 * kStages;
+  // The first warpgroup ends a tile this many steps ahead, so that each has the tensor cores while
+  // the other hands over its product. A gather, or a tile no deeper than the ring, gains nothing.
+  static constexpr int kLeadSteps = 2;
 
   using Place = typename B::Place;
 
   A a;
   B b;
-  int mean_depth;  // of a tile
-
-  template <class Epilogue>
-  [[nodiscard]] __device__ int loaders() const {
-    return A::kNeedsTwoLoaders || mean_depth > Epilogue::kCostInDepth ? 2 : 1;
-  }
 
   [[nodiscard]] __device__ int loader_arrivals() const {
     return a.is_gathered() ? 1 + kWarpSize : 1;
@@ -56,17 +54,22 @@ struct Mainloop16Bit {
     if (a.is_gathered()) {
       auto gather = a.gather(tile, part);
       for_each_step(sizeof(Stage::b), [&](Stage& stage, Barrier& full, int step) {
+        if (elect_one()) load_right(stage, full, step);
+        __syncwarp();
         gather.copy(stage.a, step);
         full.arrive_after_copies();
-        if (elect_one()) load_right(stage, full, step);
       });
       return;
     }
-    for_each_step(sizeof(Stage), [&](Stage& stage, Barrier& full, int step) {
+    // TMA takes longer over a box of zeros than over one of values.
+    const bool is_live[] = {tile.has_any_line(0, kBoxSize), tile.has_any_line(kBoxSize, kBoxSize)};
+    const int bytes = sizeof(Stage::b) + (int{is_live[0]} + int{is_live[1]}) * sizeof(Box);
+    for_each_step(bytes, [&](Stage& stage, Barrier& full, int step) {
       if (!elect_one()) return;
       const int depth = part * tile.depth + step * kStepDepth;
 #pragma unroll
       for (int box = 0; box < kMultiplierGroups; ++box) {
+        if (!is_live[box]) continue;
         load_box(&stage.a[box], a.map, a.locate(tile, box * kBoxSize, depth), full);
       }
       load_right(stage, full, step);
@@ -80,20 +83,26 @@ struct Mainloop16Bit {
   template <int kBoxes, class Idle, class LookAhead>
   __device__ __forceinline__ void multiply(Accumulators& sums, SharedStorage<Mainloop16Bit>& shared,
                                            Cursor<kStages>& position, int warp, int steps,
-                                           bool /*both_groups*/, Idle while_mmas_run,
+                                           bool both_groups, Idle while_mmas_run,
                                            LookAhead look_ahead) const {
+    const Turns turns{warp / kGroupWarps};
+    const bool has_leader = both_groups && steps > kStages && !a.is_gathered();
+    const int waiting_step = has_leader && turns.group == 1 ? steps - kLeadSteps : -1;
+    const int passing_step = has_leader && turns.group == 0 ? steps - 1 : -1;
 #pragma unroll 1
     for (int step = 0;;) {
+      if (step == waiting_step) turns.wait();
       const Stage& stage = shared.stages[position.slot()];
       shared.ring.wait_until_full(position);
-      if (a.is_gathered()) show_copies_to_mmas();
+      if (a.is_gathered()) show_writes_to_async_reads();
       open_mma_group();
 #pragma unroll
       for (int slice = 0; slice < kBoxSlices; ++slice) {
-        start_mma<T, kBoxes, A::kContiguous, B::kContiguous>(
-            sums, stage.a[warp / kGroupWarps], stage.b[0], slice, step > 0 || slice > 0);
+        start_mma<T, kBoxes, A::kContiguous, B::kContiguous>(sums, stage.a[turns.group], stage.b[0],
+                                                             slice, step > 0 || slice > 0);
       }
       close_mma_group();
+      if (step == passing_step) turns.pass();
       wait_for_mma_groups<1>();
       if (step > 0) shared.ring.release(position.previous_slot());
       position.advance();

@@ -36,6 +36,8 @@ struct MainloopFp8 {
   static constexpr int kSlabBuffers = kTileSlabs;
   static constexpr int kMultiplierRegisters = 224;
   static constexpr bool kTakesTensorScales = false;
+  // Promotion leaves other warps few cycles, and preparing a tile takes longer than the ring lasts.
+  static constexpr bool kNeedsTwoLoaders = true;
   // In steps. An epilogue's inputs are prefetched from then on, and any earlier is slower.
   static constexpr int kClaimAhead = 2 * kStages;
 
@@ -43,12 +45,6 @@ struct MainloopFp8 {
 
   A a;
   B b;
-
-  // Promotion leaves other warps few cycles, and preparing a tile takes longer than the ring lasts.
-  template <class Epilogue>
-  static __device__ int loaders() {
-    return 2;
-  }
 
   static __device__ int loader_arrivals() { return B::kLoaderArrivals; }
 
@@ -67,7 +63,6 @@ struct MainloopFp8 {
     if (warp >= kGroupWarps) Turns{1}.pass();
   }
 
-  // `both_groups` is false if the other warpgroup has no lines in this tile.
   template <int kBoxes, class Idle, class LookAhead>
   static __device__ __forceinline__ void multiply(Accumulators& sums,
                                                   SharedStorage<MainloopFp8>& shared,

@@ -67,10 +67,10 @@ class Multiplier {
 
   [[nodiscard]] __device__ __forceinline__ Share share_of(Tile tile) const {
     const int steps = gemm_.mainloop.b.depth_parts() * ceil_div(tile.depth, Mainloop::kStepDepth);
-    const bool has_lines = tile.has_any_line(warp_ / kGroupWarps * kBoxSize, kBoxSize);
-    const int boxes = gemm_.boxes.live_boxes(tile);
-    return {steps, has_lines && steps > 0 ? boxes : 0, tile.has_any_line(kBoxSize, kBoxSize),
-            tile.exists()};
+    const auto has_lines = [&](int group) { return tile.has_any_line(group * kBoxSize, kBoxSize); };
+    const int boxes =
+        has_lines(warp_ / kGroupWarps) && steps > 0 ? gemm_.boxes.live_boxes(tile) : 0;
+    return {steps, boxes, has_lines(0) && has_lines(1), tile.exists()};
   }
 
   __device__ __forceinline__ void finish(Accumulators& sums, Tile tile, int strips) {
@@ -80,7 +80,7 @@ class Multiplier {
       gemm_.epilogue.finish(tile, warp_, HeldTile<T>(sums), shared_.slabs);
     } else {
       if (strips == 0) return;
-      if constexpr (Mainloop::kTakesTensorScales && std::is_same_v<Strips, RoundedStrips>) {
+      if constexpr (Mainloop::kTakesTensorScales && std::is_base_of_v<RoundedStrips, Strips>) {
         scale_product(sums.values, gemm_.scale, tile);
       }
       if (gemm_.bias.values) add_bias(sums, tile);

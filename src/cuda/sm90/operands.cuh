@@ -14,6 +14,8 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
+#include <cstdint>
+
 #include "core/integers.hpp"
 #include "core/views.hpp"
 #include "cuda/schedule.hpp"
@@ -59,7 +61,6 @@ __device__ __forceinline__ void load_right_boxes(Box* boxes, const CUtensorMap& 
 // halves the number of kernels.
 struct RowsAsLines {
   static constexpr Contiguous kContiguous = Contiguous::kDepth;
-  static constexpr bool kNeedsTwoLoaders = false;
   CUtensorMap map;
   Matrix rows;
 
@@ -94,14 +95,17 @@ struct RowsAsDepth {
 // The same as the left operand, whose lines are counted from the tile's origin.
 template <bool kGathered>
 struct RowsAsDepthOfLines : RowsAsDepth {
-  static constexpr bool kNeedsTwoLoaders = kGathered;  // one has no time left to claim a tile
   Matrix rows;
+  bool is_compact;  // see RowCopies
 
-  explicit RowsAsDepthOfLines(const Matrix& source) : RowsAsDepth(source), rows(source) {}
+  RowsAsDepthOfLines(const Matrix& source, int tokens)
+      : RowsAsDepth(source),
+        rows(source),
+        is_compact(tokens * source.stride * sizeof(std::uint16_t) <= std::uint64_t{1} << 32) {}
 
   static __device__ bool is_gathered() { return kGathered; }
   [[nodiscard]] __device__ DepthGather gather(const Tile& tile, int /*part*/) const {
-    return {rows, tile};
+    return {rows, is_compact, tile};
   }
 
   static __device__ int3 locate(const Tile& tile, int line, int depth) {

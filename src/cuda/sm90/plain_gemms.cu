@@ -1,4 +1,5 @@
 #include "cuda/dispatch.cuh"
+#include "cuda/sm90/bulk_epilogues.cuh"
 #include "cuda/sm90/gemms.hpp"
 #include "cuda/sm90/launch.cuh"
 #include "cuda/store_epilogues.cuh"
@@ -9,7 +10,7 @@ void linear(const Call& call, int* next_work, const Matrix& x, const Weights& w,
             const Matrix& y) {
   visit_element(call.dtype, [&](auto element) {
     multiply_rows<decltype(element)>(call, next_work, x, w, ColumnBoxes(y.columns), bias,
-                                     StoreEpilogue{{y}}, y);
+                                     BulkStoreEpilogue{{y}}, y);
   });
 }
 
@@ -23,7 +24,7 @@ void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, cons
     visit_element(call.dtype, [&](auto element) {
       using T = decltype(element);
       const Mainloop16Bit<T, decltype(on_left), RowsAsDepth> operands{
-          on_left, RowsAsDepth(swapped ? dy : x), call.rows / call.plan.experts};
+          on_left, RowsAsDepth(swapped ? dy : x)};
       multiply_columns<T>(call, next_work, operands, dw, swapped, epilogue, before_rounding,
                           in_runs);
     });
@@ -31,13 +32,13 @@ void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, cons
   using Gathered = RowsAsDepthOfLines<true>;
   using InPlace = RowsAsDepthOfLines<false>;
   if (swapped != dw.matrices.transposed) {
-    launch_with(Gathered(left), TransposingStoreEpilogue{dw.matrices}, {});
+    launch_with(Gathered(left, call.tokens), TransposingStoreEpilogue{dw.matrices}, {});
   } else if (left.tokens != nullptr) {
-    launch_with(Gathered(left), StoreEpilogue{dw.matrices}, {});
+    launch_with(Gathered(left, call.tokens), BulkStoreEpilogue{dw.matrices}, {});
   } else if (dw.accumulate || dw.dtype != call.dtype) {
-    launch_with(InPlace(left), AccumulateEpilogue{dw, {dy.amax, x.amax}}, {});
+    launch_with(InPlace(left, call.tokens), AccumulateEpilogue{dw, {dy.amax, x.amax}}, {});
   } else {
-    launch_with(InPlace(left), StoreEpilogue{dw.matrices}, {dy.amax, x.amax});
+    launch_with(InPlace(left, call.tokens), BulkStoreEpilogue{dw.matrices}, {dy.amax, x.amax});
   }
 }
 

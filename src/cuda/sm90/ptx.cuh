@@ -204,6 +204,27 @@ __device__ __forceinline__ void load_array_for_pair(void* target, const Array& s
       : "memory");
 }
 
+// The way back, for data that this kernel does not read again: it is first to leave L2.
+__device__ __forceinline__ void start_store_once(void* target, SharedAddress source, int bytes) {
+  std::uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
+          target),
+      "r"(source), "r"(bytes), "l"(policy)
+      : "memory");
+}
+
+// Afterwards the sources of this thread's stores may be overwritten.
+__device__ __forceinline__ void wait_until_stores_have_read() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// MMAs and TMA see at once what TMA wrote to shared memory, but other writes only after this.
+__device__ __forceinline__ void show_writes_to_async_reads() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // An asynchronous copy of less than TMA can move.
 __device__ __forceinline__ void copy_word(float* target, const float* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address_of(target)), "l"(source)

@@ -132,11 +132,6 @@ __device__ __forceinline__ void start_fp8_mmas(BoxSums<kSlabBoxes>& product, con
 #undef MOEFUSE_REGISTERS_1
 #undef MOEFUSE_REGISTERS_0
 
-// MMAs read shared memory as TMA writes it. What other copies wrote, they see only after this.
-__device__ __forceinline__ void show_copies_to_mmas() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
 __device__ __forceinline__ void open_mma_group() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
