@@ -8,6 +8,11 @@ from judge import assert_equals_reference
 from problems import Exact, exact_mlp, linear_problem, mlp_problem, polynomial_glu
 
 layouts = pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
+gate_layouts = pytest.mark.parametrize(
+    ("width", "interleave"),
+    [(128, None), (8, None), (32, None), (200, None), (328, None), (136, 1), (24, 8), (160, 16),
+     (96, 32), (192, 64), (72, 24), (192, 96), (256, 128)],
+)  # fmt: skip
 
 # Shorter than a pipeline stage, half a tile, odd and even numbers of tiles, and none.
 COUNTS = [1, 0, 127, 129, 44, 64, 300, 0]
@@ -26,11 +31,7 @@ def test_linear(device, dtype, transposed, inputs, outputs):
 
 
 @layouts
-@pytest.mark.parametrize(
-    ("width", "interleave"),
-    [(128, None), (8, None), (32, None), (200, None), (328, None), (136, 1), (24, 8), (160, 16),
-     (96, 32), (192, 64), (72, 24), (192, 96), (256, 128)],
-)  # fmt: skip
+@gate_layouts
 def test_mlp(device, dtype, transposed, width, interleave):
     activation = polynomial_glu(interleave)
     assert_equals_reference(
@@ -46,6 +47,21 @@ def test_mlp(device, dtype, transposed, width, interleave):
             data=Exact,
         )
     )
+
+
+@gate_layouts
+def test_a_deep_mlp(device, dtype, width, interleave):
+    """On Hopper, TMA stores its z. At this depth, dprobs would have more bits than FP32."""
+    options = {"activation": polynomial_glu(interleave), "spare": 3, "data": Exact}
+    problem = mlp_problem(device, dtype, COUNTS, 2056, width, **options)
+    assert_equals_reference(problem.replace(probs=None))
+
+
+@pytest.mark.parametrize("width", [8, 200])
+def test_a_deep_mlp_without_a_gate(device, width):
+    options = {"activation": moefuse.ReLU2(), "spare": 3, "data": Exact}
+    problem = mlp_problem(device, torch.bfloat16, COUNTS, 2056, width, **options)
+    assert_equals_reference(problem.replace(probs=None))
 
 
 @layouts
@@ -89,7 +105,9 @@ def test_many_more_tiles_than_the_gpu_has_blocks(device, hidden, route):
 
 @pytest.mark.parametrize(("route", "transposed"), [("packed", True), ("gate-up lists", False)])
 @pytest.mark.parametrize(
-    ("most_rows", "hidden", "width"), [(40, 1416, 24), (600, 24, 104)], ids=["wide", "long"]
+    ("most_rows", "hidden", "width"),
+    [(40, 1416, 24), (140, 2056, 24), (600, 24, 104)],
+    ids=["wide", "wider", "long"],
 )
 def test_many_deep_tiles(device, transposed, route, most_rows, hidden, width):
     """On Hopper, two warps load such tiles in turn: FC1's if wide, and dw's and dx's if long."""

@@ -158,7 +158,7 @@ def test_quantized_weights(device, dtype, format, tokens):
 )
 def test_a_token_keeps_its_bits_in_any_batch(device, dtype, activation, format):
     """NVFP4 cannot, as its scales come from all of an expert's rows."""
-    problem = routed_problem(device, dtype, 400, 6, 2, 1056, 288, activation=activation)
+    problem = routed_problem(device, dtype, 400, 8, 2, 1056, 288, activation=activation)
     if format is not None:
         weights = {name: moefuse.quantize(problem.tensors[name], format) for name in ("w1", "w2")}
         problem = problem.replace(**weights).under(FORMATS[format])
@@ -301,9 +301,10 @@ def test_a_graph_follows_changed_ids(gpu, recipe, tokens):
 
 @pytest.mark.large
 @pytest.mark.parametrize("recipe", [None, RECIPES[0], RECIPES[2]], ids=repr)
-def test_token_offsets_past_32_bits(gpu, recipe):
-    problem = routed_problem(gpu, torch.bfloat16, 300).under(recipe)
-    spread = torch.empty(300, 2**23 + 8, device=gpu, dtype=torch.bfloat16)
+@pytest.mark.parametrize(("tokens", "stride"), [(256, 2**23), (300, 2**23 + 8)], ids=["to", "past"])
+def test_token_offsets_near_32_bits(gpu, recipe, tokens, stride):
+    problem = routed_problem(gpu, torch.bfloat16, tokens).under(recipe)
+    spread = torch.empty(tokens, stride, device=gpu, dtype=torch.bfloat16)
     x, dy = spread[:, :256].copy_(problem.tensors["x"]), spread[:, 256:512].copy_(problem.dy)
     assert_same_bits(problem.replace(x=x, dy=dy).run(), problem.run())
     del spread, x, dy

@@ -74,9 +74,9 @@ torch.cuda.synchronize()
 
 
 @pytest.mark.parametrize("format", [None, "mxfp8"])
-@pytest.mark.parametrize("tokens", [2, 400])
+@pytest.mark.parametrize("tokens", [1, 400])
 def test_it_tells_which_kernels_run(device, tokens, format):
-    problem = routed_problem(device, torch.bfloat16, tokens)
+    problem = routed_problem(device, torch.bfloat16, tokens, experts=12)
     if format is not None:
         weights = {name: moefuse.quantize(problem.tensors[name], format) for name in ("w1", "w2")}
         problem = problem.replace(**weights).under(moefuse.MXFP8())
@@ -85,12 +85,12 @@ def test_it_tells_which_kernels_run(device, tokens, format):
         assert told.startswith("blas")
         return
     own = moefuse.describe_device(device).kernels
-    assert told.startswith("sm80, narrow tiles" if tokens == 2 else f"{own}, whole tiles")
+    assert told.startswith("sm80, narrow tiles" if tokens == 1 else f"{own}, whole tiles")
     with torch.profiler.profile(acc_events=True) as profiler:
         problem.forward()
         torch.cuda.synchronize()
     gemms = [event.name for event in profiler.events() if "gemm_kernel" in event.name]
-    assert [(told[:4] in name, "Narrow" in name) for name in gemms] == [(True, tokens == 2)] * 2
+    assert [(told[:4] in name, "Narrow" in name) for name in gemms] == [(True, tokens == 1)] * 2
 
 
 @pytest.mark.parametrize("recipe", [None, moefuse.FP8Block()], ids=repr)

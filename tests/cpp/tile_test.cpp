@@ -45,12 +45,22 @@ void expect_every_gate_beside_its_up(int width, GateLayout layout) {
   EXPECT_THAT(times_yielded, testing::Each(1));
 }
 
+void expect_every_column_live_once(const ColumnBoxes& boxes) {
+  std::vector<int> times_live(boxes.columns());
+  for (int box = 0; box < boxes.tiles() * kTileBoxes; ++box) {
+    for (int i = 0; i < boxes.live_columns(box); ++i) ++times_live.at(boxes.first_column(box) + i);
+  }
+  EXPECT_THAT(times_live, testing::Each(1));
+}
+
 TEST(ColumnBoxes, ASlabHoldsBothInputsOfItsActivations) {
   for (int width = kVectorElements; width <= 720; width += kVectorElements) {
+    expect_every_column_live_once(ColumnBoxes(width));
     for (int run = 1; run <= width; ++run) {
       if (run != 1 && (run % kVectorElements != 0 || width % run != 0)) continue;
       SCOPED_TRACE(testing::Message() << "F " << width << ", runs of " << run);
       expect_every_gate_beside_its_up(width, {run});
+      expect_every_column_live_once(ColumnBoxes(2 * width, {run}));
     }
   }
 }
