@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(moefuse VERSION 0.6.1 LANGUAGES CXX)
+project(moefuse VERSION 0.6.2 LANGUAGES CXX)
 
 set(MOEFUSE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for wherever nvcc is found")
 set(MOEFUSE_GPUS 80 89 90 100 120 CACHE STRING "The compute capabilities that get machine code")

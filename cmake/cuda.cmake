@@ -39,6 +39,7 @@ set(hopper_gemms
   src/cuda/sm90/fp8_activation_backward_gemm.cu
   src/cuda/sm90/fp8_activation_gemm.cu
   src/cuda/sm90/fp8_plain_gemms.cu
+  src/cuda/sm90/narrow_gemm.cu
   src/cuda/sm90/plain_gemms.cu)
 target_sources(moefuse PRIVATE ${hopper_gemms} ${portable_gemms} ${shared_kernels}
   src/cuda/backend.cpp

@@ -19,5 +19,5 @@ for tool; do
     "${PYTHON:-python3}" -m pytest -q -k "$chosen" -m "not large" \
     test_exact.py test_rows.py test_accuracy.py test_determinism.py test_main_grad.py \
     test_weights.py test_quantize.py test_quantize_microscaled.py test_blackwell_layouts.py \
-    test_microscaling.py test_moe.py test_exchange.py "${fp8[@]}"
+    test_microscaling.py test_moe.py test_few_rows.py test_exchange.py "${fp8[@]}"
 done

@@ -117,13 +117,15 @@ def test_many_deep_tiles(device, transposed, route, most_rows, hidden, width):
     assert_equals_reference(problem.replace(probs=None).by(route))
 
 
+@pytest.mark.parametrize("rows", [3, 33], ids=["narrow", "whole"])
 @pytest.mark.parametrize("experts", [64, 65])
-def test_tables_within_the_kernels_arguments_and_beyond(device, experts):
-    assert_equals_reference(exact_mlp(device, counts=[3] * experts).by("gate-up lists"))
+def test_tables_within_the_kernels_arguments_and_beyond(device, experts, rows):
+    assert_equals_reference(exact_mlp(device, counts=[rows] * experts).by("gate-up lists"))
 
 
-def test_the_most_experts(device):
-    counts = [expert % 3 for expert in range(4096)]
+@pytest.mark.parametrize("rows", [1, 33], ids=["narrow", "whole"])
+def test_the_most_experts(device, rows):
+    counts = [expert % 3 * rows for expert in range(4096)]
     problem = linear_problem(device, torch.bfloat16, counts, 8, 16, data=Exact)
     assert_equals_reference(problem)
     assert torch.equal(problem.forward(counts=counts), problem.forward())

@@ -99,8 +99,8 @@ def test_memory_stays_flat_as_row_counts_change(gpu, route):
 @pytest.mark.large
 @pytest.mark.parametrize(
     ("counts", "hidden", "width"),
-    [([524288 + 5, 128], 128, 2048), ([8] * 129 + [128], 4096, 2048)],
-    ids=["rows", "weights"],
+    [([524288 + 5, 128], 128, 2048), *(([n] * 129 + [128], 4096, 2048) for n in (8, 20))],
+    ids=["rows", "weights-narrow", "weights"],
 )
 @pytest.mark.parametrize(
     ("route", "recipe"),

@@ -85,12 +85,14 @@ def test_it_tells_which_kernels_run(device, tokens, format):
         assert told.startswith("blas")
         return
     own = moefuse.describe_device(device).kernels
-    assert told.startswith("sm80, narrow tiles" if tokens == 1 else f"{own}, whole tiles")
+    family = "sm80" if tokens == 1 and format is not None else own
+    assert told.startswith(f"{family}, {'narrow' if tokens == 1 else 'whole'} tiles")
     with torch.profiler.profile(acc_events=True) as profiler:
         problem.forward()
         torch.cuda.synchronize()
     gemms = [event.name for event in profiler.events() if "gemm_kernel" in event.name]
-    assert [(told[:4] in name, "Narrow" in name) for name in gemms] == [(True, tokens == 1)] * 2
+    found = [(re.findall(r"sm\d\d", name)[0], "Narrow" in name) for name in gemms]
+    assert found == [(family, tokens == 1)] * 2
 
 
 @pytest.mark.parametrize("recipe", [None, moefuse.FP8Block()], ids=repr)

@@ -16,7 +16,8 @@ from routed_problems import routed_problem
 def test_results_keep_their_bits(device, recipe, count):
     grouped = mlp_problem(device, torch.bfloat16, [700, 0, 129, 300])
     spare_rows = grouped.with_counts([300, 0, 129, 44])
-    for problem in (grouped, spare_rows, routed_problem(device, torch.bfloat16, 400)):
+    routed = [routed_problem(device, torch.bfloat16, tokens) for tokens in (20, 400)]
+    for problem in (grouped, spare_rows, *routed):
         expected = problem.under(recipe).run()
         with moefuse.reserve_sms(count):
             assert_same_bits(problem.under(recipe).run(), expected)
@@ -28,7 +29,7 @@ def blocks_of_gemms(problem, path):
         torch.cuda.synchronize()
     profiler.export_chrome_trace(str(path))
     events = json.loads(path.read_text())["traceEvents"]
-    return [e["args"]["grid"][0] for e in events if "sm90::gemm_kernel" in e.get("name", "")]
+    return [e["args"]["grid"][0] for e in events if "gemm_kernel" in e.get("name", "")]
 
 
 @pytest.mark.large
@@ -43,6 +44,9 @@ def test_the_gemms_of_both_passes_leave_them_free(gpu, tmp_path):
             assert blocks_of_gemms(problem, trace) == [2] * 6
         assert blocks_of_gemms(problem, trace) == [blocks - 16] * 6
     assert blocks_of_gemms(problem, trace) == [blocks] * 6
+    with moefuse.reserve_sms(blocks - 4):
+        few_rows = mlp_problem(gpu, torch.bfloat16, [2] * 20)
+        assert blocks_of_gemms(few_rows, trace) == [4] * 6
 
 
 @pytest.mark.large

@@ -39,7 +39,8 @@ struct ActivationEpilogue {
   __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product,
                                          float scales) const {
     const Walk h_target(strip, h, column(strip), has_column(strip));
-    activate(strip, product, scales, [&](int pass, Vector value) { h_target.store(pass, value); });
+    activate(strip, product, scales,
+             [&](int pass, Vector value) { h_target.store_for_next_kernel(pass, value); });
   }
 
   // This lane's column of h.

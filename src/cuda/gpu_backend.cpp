@@ -39,9 +39,7 @@ void GpuBackend::begin() {
 
 void GpuBackend::begin(const Routing& routing) {
   scope_.emplace(batch().device);
-  sort_slots(call_.queue, sort_, routing);
-  make_plan(call_, {sort_.counts, DType::kInt32, 1, sort_.experts, /*on_host=*/false},
-            work_counters_);
+  sort_and_plan(call_, sort_, routing, work_counters_);
 }
 
 void GpuBackend::combine(const Routing& routing, const Matrix& rows, const Matrix& y) {

@@ -19,7 +19,7 @@ inline DeviceReport choose_kernels(const std::string& name, int major, int minor
     return {name, kHopperKernels,
             has +
                 ": fused TMA + WGMMA kernels, for bfloat16, float16 and FP8 blocks; MXFP8 and "
-                "NVFP4 are expanded to 16 bits; very few rows take narrow tiles on mma.sync"};
+                "NVFP4 are expanded to 16 bits; few rows take narrow tiles on mma.sync"};
   }
   return {name, kPortableKernels,
           concatenate(has, is_hopper ? ", but the portable kernels are forced" : "",

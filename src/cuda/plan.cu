@@ -8,6 +8,8 @@
 #include <cstdio>
 
 #include "core/integers.hpp"
+#include "cuda/early_launch.cuh"
+#include "cuda/plan_entry.cuh"
 #include "cuda/vector.cuh"
 
 namespace moefuse::cuda {
@@ -43,37 +45,15 @@ __device__ void check_counts(const Source& counts, int experts, int rows) {
   assert(sum <= rows);
 }
 
-// One warp for each entry of plan.starts. Ranking an expert takes a look at all the others, and the
-// prefix sums come with that look.
+// One warp for each entry of plan.starts.
 template <class Source>
 __global__ void plan_kernel(const __grid_constant__ Source counts, int rows, Plan plan,
                             int* work_counters) {
+  take_turn();
   const auto expert = static_cast<int>(blockIdx.x * kPlanWarps + threadIdx.x / kWarpSize);
   if (expert > plan.experts) return;
-  const bool is_end = expert == plan.experts;
-  if (is_end) {
-    check_counts(counts, plan.experts, rows);
-    if (lane_index() < kWorkCounters) work_counters[lane_index()] = 0;
-  }
-
-  const int own_count = is_end ? 0 : static_cast<int>(counts[expert]);
-  ExpertStart start{};
-  int rank = 0;
-  for (int other = lane_index(); other < plan.experts; other += kWarpSize) {
-    const auto count = static_cast<int>(counts[other]);
-    if (count > own_count || (count == own_count && other < expert)) ++rank;
-    if (other < expert) start = start + ExpertStart::after(count);
-  }
-
-  const auto sum = [](int value) { return sum_over_lanes<kWarpSize>(value); };
-  start = {{sum(start.rows), sum(start.padded_rows), sum(start.blocks), sum(start.padded_blocks),
-            sum(start.runs), sum(start.half_blocks)},
-           {sum(start.tiles.pairs), sum(start.tiles.singles)},
-           sum(start.narrow_tiles)};
-  rank = sum(rank);
-  if (lane_index() != 0) return;
-  plan.starts[expert] = start;
-  if (!is_end) plan.longest_first[rank] = expert;
+  if (expert == plan.experts) check_counts(counts, plan.experts, rows);
+  make_plan_entry(counts, expert, plan, work_counters);
 }
 
 }  // namespace
@@ -86,9 +66,10 @@ void make_plan(const Call& call, const Counts& counts, int* work_counters) {
     for (int expert = 0; expert < plan.experts; ++expert) {
       copy.values[expert] = static_cast<int>(counts[expert]);
     }
-    launch(plan_kernel<CopiedCounts>, shape, call.queue, copy, call.rows, plan, work_counters);
+    launch_early<plan_kernel<CopiedCounts>>(shape, call.queue, copy, call.rows, plan,
+                                            work_counters);
   } else {
-    launch(plan_kernel<Counts>, shape, call.queue, counts, call.rows, plan, work_counters);
+    launch_early<plan_kernel<Counts>>(shape, call.queue, counts, call.rows, plan, work_counters);
   }
 }
 

@@ -22,7 +22,6 @@ struct QuantizingActivationEpilogue {
   using Strips = WholeTiles;
   using Walk = typename ActivationEpilogue<Activation>::Walk;
   using Lines = BlockLines<typename Activation::Element>;
-  static constexpr int kCostInDepth = kAlwaysHidden;
 
   ActivationEpilogue<Activation> dense;  // without its h
   Blocks h;
@@ -65,7 +64,6 @@ struct QuantizingBackwardEpilogue {
   using Strips = WholeTiles;
   using Walk = typename ActivationBackwardEpilogue<Activation>::Walk;
   using Lines = BlockLines<typename Activation::Element>;
-  static constexpr int kCostInDepth = kAlwaysHidden;
 
   ActivationBackwardEpilogue<Activation> dense;  // without its h
   BlockCopies dz;

@@ -11,19 +11,29 @@
 
 #include "core/integers.hpp"
 #include "cuda/dispatch.cuh"
+#include "cuda/early_launch.cuh"
+#include "cuda/plan_entry.cuh"
 #include "cuda/vector.cuh"
 
 namespace moefuse::cuda {
 namespace {
 
+constexpr int kLeastSortWarps = 8;
 constexpr int kMostSortWarps = 32;
 constexpr int kSortSharedInts = 48 * 1024 / int{sizeof(int)};  // what a kernel gets without asking
 
-// Each warp has a table of the experts in shared memory, and the thread block has one more.
-int sort_warps(int experts) { return smaller(kMostSortWarps, kSortSharedInts / experts - 1); }
+// Each warp has a table of the experts in shared memory, and the thread block has one more. Those
+// tables are added up one after the other, so few slots take few warps.
+int sort_warps(int slots, int experts) {
+  const int wanted = std::clamp(ceil_div(slots, kWarpSize), kLeastSortWarps, kMostSortWarps);
+  return smaller(wanted, kSortSharedInts / experts - 1);
+}
 static_assert(kSortSharedInts / kMaxExperts > 1);
 
 // One thread block's part in the sort. Its warps take consecutive runs of its chunk.
+//
+// Blocks past the chunks are *planners*. They follow the first block until it knows the counts, and
+// make the plan while it places its slots. A kernel of its own would add a third to a small sort.
 class ChunkSorter {
  public:
   __device__ ChunkSorter(const SlotSort& sort, const Slots& slots) : sort_(sort), slots_(slots) {
@@ -73,7 +83,7 @@ class ChunkSorter {
     __syncthreads();
   }
 
-  // Turns those totals into each expert's first row, and into its count.
+  // Turns those totals into each expert's first row. A planner's first table gets the counts.
   __device__ void find_first_rows(const Routing& routing) const {
     if (warp_index() == 0) {
       int* totals = table(warps());
@@ -83,7 +93,7 @@ class ChunkSorter {
         const int through_own = earlier + sum_through_lane(own);
         if (expert < sort_.experts) {
           totals[expert] = through_own - own;
-          if (chunk() == 0) sort_.counts[expert] = routing.fitting(through_own - own, own);
+          if (is_planner()) table(0)[expert] = routing.fitting(through_own - own, own);
         }
         earlier = from_lane(through_own, kWarpSize - 1);
       }
@@ -106,8 +116,19 @@ class ChunkSorter {
     }
   }
 
+  [[nodiscard]] __device__ bool is_planner() const { return block() >= sort_.chunks; }
+
+  __device__ void make_plan(const Plan& plan, int* work_counters) const {
+    const int planners = static_cast<int>(gridDim.x) - sort_.chunks;
+    for (int expert = (block() - sort_.chunks) * warps() + warp_index(); expert <= plan.experts;
+         expert += planners * warps()) {
+      make_plan_entry(table(0), expert, plan, work_counters);
+    }
+  }
+
  private:
-  static __device__ int chunk() { return static_cast<int>(blockIdx.x); }
+  static __device__ int block() { return static_cast<int>(blockIdx.x); }
+  [[nodiscard]] __device__ int chunk() const { return is_planner() ? 0 : block(); }
   static __device__ int warps() { return static_cast<int>(blockDim.x / kWarpSize); }
 
   static __device__ int sum_through_lane(int value) {
@@ -164,12 +185,13 @@ __global__ void __launch_bounds__(kMostSortWarps* kWarpSize, 1)
 // It counts its own chunk again, so a single chunk needs no other kernel.
 __global__ void __launch_bounds__(kMostSortWarps* kWarpSize, 1)
     place_slots_kernel(const __grid_constant__ SlotSort sort,
-                       const __grid_constant__ Routing routing) {
+                       const __grid_constant__ Routing routing, Plan plan, int* work_counters) {
+  take_turn();
   const ChunkSorter sorter(sort, routing.slots);
   sorter.count();
   sorter.count_earlier();
   sorter.find_first_rows(routing);
-  sorter.place(routing);
+  sorter.is_planner() ? sorter.make_plan(plan, work_counters) : sorter.place(routing);
 }
 
 constexpr int kThreads = 256;
@@ -197,6 +219,7 @@ template <class T>
 __global__ void combine_kernel(const int* row_of_slot, int top_k, Matrix rows, Matrix y) {
   constexpr int kSlotsAtOnce = 4;
   const auto [token, column] = OwnVector::of(y);
+  take_turn();
   if (token >= y.rows) return;
 
   Floats sums{};
@@ -268,24 +291,25 @@ SlotSort SlotSort::take(Arena& arena, const Batch& batch) {
   constexpr int kMostChunks = 64;
   constexpr int kLeastLaneSlots = 2;
   const int experts = batch.counts.experts;
-  const int least_slots = kLeastLaneSlots * kWarpSize * sort_warps(experts);
+  const int least_slots = kLeastLaneSlots * kWarpSize * sort_warps(batch.slots, experts);
   const int chunks = std::clamp(ceil_div(batch.slots, least_slots), 1, kMostChunks);
-  return {experts, chunks, arena.take<int>(experts),
-          arena.take<int>(static_cast<std::size_t>(chunks) * experts)};
+  return {experts, chunks, arena.take<int>(static_cast<std::size_t>(chunks) * experts)};
 }
 
-void sort_slots(const Queue& queue, const SlotSort& sort, const Routing& routing) {
-  const int warps = sort_warps(sort.experts);
-  const LaunchShape shape{dim3(sort.chunks), warps * kWarpSize,
-                          sizeof(int) * (warps + 1) * sort.experts};
-  if (sort.chunks > 1) launch(count_slots_kernel, shape, queue, sort, routing.slots);
-  launch(place_slots_kernel, shape, queue, sort, routing);
+void sort_and_plan(const Call& call, const SlotSort& sort, const Routing& routing,
+                   int* work_counters) {
+  constexpr int kMostPlanners = 128;
+  const int warps = sort_warps(routing.slots.count(), sort.experts);
+  LaunchShape shape{dim3(sort.chunks), warps * kWarpSize, sizeof(int) * (warps + 1) * sort.experts};
+  if (sort.chunks > 1) launch(count_slots_kernel, shape, call.queue, sort, routing.slots);
+  shape.blocks.x += smaller(ceil_div(sort.experts + 1, warps), kMostPlanners);
+  launch_early<place_slots_kernel>(shape, call.queue, sort, routing, call.plan, work_counters);
 }
 
 void combine(const Call& call, const Routing& routing, const Matrix& rows, const Matrix& y) {
   visit_element(call.dtype, [&](auto element) {
-    launch(combine_kernel<decltype(element)>, OwnVector::shape_for(y), call.queue,
-           routing.row_of_slot, routing.slots.top_k, rows, y);
+    launch_early<combine_kernel<decltype(element)>>(
+        OwnVector::shape_for(y), call.queue, routing.row_of_slot, routing.slots.top_k, rows, y);
   });
 }
 

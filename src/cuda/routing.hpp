@@ -14,14 +14,15 @@ namespace moefuse::cuda {
 struct SlotSort {
   int experts = 0;
   int chunks = 0;
-  int* counts = nullptr;        // [experts], its result beside the routing
   int* chunk_counts = nullptr;  // [chunks, experts]
 
   static SlotSort take(Arena& arena, const Batch& batch);
 };
 
-// A bad id ends in a device assertion before anything is written by it.
-void sort_slots(const Queue& queue, const SlotSort& sort, const Routing& routing);
+// It also does what make_plan() does. A bad id ends in a device assertion before anything is
+// written by it.
+void sort_and_plan(const Call& call, const SlotSort& sort, const Routing& routing,
+                   int* work_counters);
 
 void combine(const Call& call, const Routing& routing, const Matrix& rows, const Matrix& y);
 

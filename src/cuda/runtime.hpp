@@ -5,6 +5,9 @@
 #include <cuda.h>
 #include <cuda_runtime.h>
 
+#include <map>
+#include <mutex>
+
 #include "core/error.hpp"
 
 namespace moefuse::cuda {
@@ -30,6 +33,16 @@ Function driver_function(const char* name) {
       "looking up a driver function");
   if (address == nullptr) fail(Fault::kCuda, "the CUDA driver has no ", name);
   return reinterpret_cast<Function>(address);
+}
+
+// What `find` gave the first time on this device. Each type of function has its own memory.
+template <class Find>
+auto once_per_device(int device, Find find) {
+  static std::mutex mutex;
+  static std::map<int, decltype(find())> by_device;
+  const std::scoped_lock lock(mutex);
+  const auto known = by_device.find(device);
+  return known != by_device.end() ? known->second : by_device[device] = find();
 }
 
 // Makes a device current for a scope. It restores the thread's context, not its device number: a

@@ -165,8 +165,9 @@ struct RowSchedule {
 
 // The same for few rows. A work item is one *narrow* tile: a slab of 32 of a tile's lines. Those
 // that read the same weights come close together, and so share them in L2.
+template <class PlanOrWarpPlan = Plan>
 struct NarrowSchedule {
-  Plan plan;
+  PlanOrWarpPlan plan;
   int slabs;
   int depth;
 

@@ -1,8 +1,8 @@
 // Epilogues that put a product in memory as it is.
 //
 // An epilogue names the Strips that it takes. For each, one warp calls prefetch() and later
-// finish(). One that Hopper runs has a kCostInDepth: how long two warps take to finish a tile, as
-// the depth of 16-bit MMAs that last as long.
+// finish(). One that Hopper runs beside 16-bit MMAs has a kCostInDepth: how long two warps take to
+// finish a tile, as the depth of MMAs that last as long.
 #pragma once
 
 #include <cstdint>
@@ -32,7 +32,7 @@ struct StoreEpilogue {
                       column < out.stored.columns);
 #pragma unroll
     for (int pass = 0; pass < Walk::kPasses; ++pass) {
-      target.store(pass, Walk::read(product, pass, Walk::vector()));
+      target.store_for_next_kernel(pass, Walk::read(product, pass, Walk::vector()));
     }
   }
 };

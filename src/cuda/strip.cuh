@@ -142,6 +142,9 @@ class StripWalk {
   __device__ void store(int pass, Vector value, int ahead = 0) const {
     store_once_if(live(pass), at(pass, ahead), value);
   }
+  __device__ void store_for_next_kernel(int pass, Vector value) const {
+    store_if(live(pass), at(pass, 0), value);
+  }
   __device__ void prefetch(int pass, int ahead = 0) const {
     prefetch_to_l2_if(live(pass), at(pass, ahead));
   }

@@ -38,6 +38,11 @@ struct alignas(16) Tile {
   [[nodiscard]] MOEFUSE_HOST_DEVICE bool has_any_line(int begin, int count) const {
     return begin < line_end && line_begin < begin + count;
   }
+
+  // A half is the lines of one box. One without any is neither loaded nor multiplied.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE bool has_half(int half) const {
+    return has_any_line(half * kBoxSize, kBoxSize);
+  }
 };
 
 // Which output columns each box holds. A GLU epilogue needs every gate column in the same slab as
@@ -71,8 +76,7 @@ class ColumnBoxes {
 
   // How many of a box's columns hold output. Zero or less if none does.
   [[nodiscard]] MOEFUSE_HOST_DEVICE int live_columns(int box) const {
-    return smaller(smaller(kBoxSize, run_ - offset_in_run(box / kSlabBoxes)),
-                   columns_ - first_column(box));
+    return smaller(within_run(box / kSlabBoxes), columns_ - first_column(box));
   }
 
   // In a GLU's output: the first column that a slab yields, and how many it yields.
@@ -80,8 +84,7 @@ class ColumnBoxes {
     return slab / boxes_per_run_ * run_ + offset_in_run(slab);
   }
   [[nodiscard]] MOEFUSE_HOST_DEVICE int activations(int slab) const {
-    return smaller(smaller(kBoxSize, run_ - offset_in_run(slab)),
-                   columns_ / 2 - first_activation(slab));
+    return smaller(within_run(slab), columns_ / 2 - first_activation(slab));
   }
 
   // How gate and up alternate within a slab, given how they do in the output.
@@ -92,6 +95,11 @@ class ColumnBoxes {
  private:
   [[nodiscard]] MOEFUSE_HOST_DEVICE int offset_in_run(int slab) const {
     return slab % boxes_per_run_ * kBoxSize;
+  }
+
+  // How many columns of each of a slab's boxes do not overhang their run.
+  [[nodiscard]] MOEFUSE_HOST_DEVICE int within_run(int slab) const {
+    return smaller(kBoxSize, run_ - offset_in_run(slab));
   }
 
   int columns_;

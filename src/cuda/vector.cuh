@@ -197,6 +197,14 @@ __device__ __forceinline__ void store_once_if(bool condition, Vector* target, Ve
       "r"(v.y), "r"(v.z), "r"(v.w), "r"(static_cast<int>(condition)), "l"(target));
 }
 
+// The same for data that the next kernel reads. If there is little, it then comes from L2.
+__device__ __forceinline__ void store_if(bool condition, Vector* target, Vector v) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %4, 0; @p st.global.v4.b32 [%5], {%0, %1, %2, %3}; }" ::"r"(
+          v.x),
+      "r"(v.y), "r"(v.z), "r"(v.w), "r"(static_cast<int>(condition)), "l"(target));
+}
+
 __device__ __forceinline__ void store_once(uint2* target, uint2 v) {
   asm volatile("st.global.cs.v2.b32 [%0], {%1, %2};" ::"l"(target), "r"(v.x), "r"(v.y) : "memory");
 }

@@ -82,7 +82,7 @@ TEST_P(Schedules, NarrowTilesCoverEachRowOnceWithinTheirGridAndBlock) {
   const auto& [counts, slabs] = GetParam();
   HostPlan storage(counts);
   const Plan plan = storage.view();
-  const NarrowSchedule schedule{plan, slabs, kBoxSize};
+  const NarrowSchedule<> schedule{plan, slabs, kBoxSize};
   Coverage coverage(plan.live_rows(), slabs);
   for (int work = 0; work < schedule.most_work_items(plan.live_rows()); ++work) {
     Tile tile = schedule.tile(work);

@@ -95,8 +95,12 @@ void PortableBackend::multiply(const Rows& x, const Weights& w, const Bias& bias
                                const Result& result) {
   ScaleAtom* unused = atoms_;
   const RowProduct product{as_operand(x, unused), as_operand(w, unused), bias, result};
-  takes_narrow_tiles(w) ? multiply_in<Narrow>(call(), product) : multiply_in<Wide>(call(), product);
+  takes_narrow_tiles(w) ? multiply_narrow(product) : multiply_in<Wide>(call(), product);
   complete(result, w.rows());
+}
+
+void PortableBackend::multiply_narrow(const RowProduct& product) {
+  multiply_in<Narrow>(call(), product);
 }
 
 void PortableBackend::complete(const ToMatrix& result, int /*columns*/) {
@@ -118,7 +122,7 @@ BroadcastBlocks PortableBackend::as_operand(const Blocks& x, ScaleAtom*& unused)
 
 PackedWeights PortableBackend::as_operand(Weights w, ScaleAtom*& unused) {
   if (w.scales[0]) broadcast_scales(w, unused);
-  if (!w.microscales[0]) return {on_device(w)};
+  if (!w.microscales[0]) return {located(w)};
   PackedWeights packed{w, format_of(batch().recipe)};
   for (int part = 0; part < w.part_count(); ++part) {
     const PointerTables& tables = packed.tables[part] = {table(2 * part), table(2 * part + 1)};

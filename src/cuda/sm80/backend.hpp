@@ -52,6 +52,11 @@ class PortableBackend : public GpuBackend {
     return has_rows_within(kNarrowLines);
   }
 
+  virtual void multiply_narrow(const RowProduct& product);
+
+  // 16-bit weights, with their addresses where the GEMMs want them.
+  [[nodiscard]] virtual Weights located(const Weights& weights) const { return on_device(weights); }
+
  private:
   template <class Rows, class Result>
   void multiply(const Rows& x, const Weights& w, const Bias& bias, const Result& result);

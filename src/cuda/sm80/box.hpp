@@ -18,11 +18,12 @@ constexpr int kStepSlices = kStepDepth / kFragmentSize;
 
 enum class Side { kLeft, kRight };
 
-template <Contiguous kContiguous>
+// With the depth of a whole box, it is the layout of TMA's 128-byte swizzle.
+template <Contiguous kContiguous, int kDepth = kStepDepth>
 struct BoxLayout {
   static constexpr bool kRowsAreOutputs = kContiguous == Contiguous::kDepth;
-  static constexpr int kRows = kRowsAreOutputs ? kBoxSize : kStepDepth;
-  static constexpr int kRowVectors = kBoxVectors / kRows;
+  static constexpr int kRows = kRowsAreOutputs ? kBoxSize : kDepth;
+  static constexpr int kRowVectors = kBoxSize * kDepth / kVectorElements / kRows;
 
   // The eight rows that ldmatrix reads together lie in different banks.
   MOEFUSE_HOST_DEVICE static constexpr int index(int row, int vector) {

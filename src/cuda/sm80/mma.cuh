@@ -18,11 +18,11 @@ struct Fragments {
 
   std::uint32_t words[kCount][4];
 
-  template <Side kSide, Contiguous kContiguous>
+  template <Side kSide, Contiguous kContiguous, int kDepth = kStepDepth>
   __device__ __forceinline__ void load(const Vector* box, int first_output, int slice) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const Vector* row = box + BoxLayout<kContiguous>::fragment_row(
+      const Vector* row = box + BoxLayout<kContiguous, kDepth>::fragment_row(
                                     kSide, first_output / kFragmentSize + i, slice, lane_index());
       kContiguous == Contiguous::kDepth ? load_fragments(row, words[i])
                                         : load_transposed_fragments(row, words[i]);
@@ -40,14 +40,14 @@ struct WarpSums {
   float strips[kStrips][4 * kVectors];
 
   // Each row of MMAs runs back the way that the last one came, so that one operand is always
-  // reused.
-  template <class T>
-  __device__ __forceinline__ void add_product(const Operand& left, const Operand& right) {
+  // reused. `left` may have fewer lines than the square.
+  template <class T, class Left>
+  __device__ __forceinline__ void add_product(const Left& left, const Operand& right) {
 #pragma unroll
     for (int vector = 0; vector < kVectors; ++vector) {
 #pragma unroll
-      for (int i = 0; i < kStrips; ++i) {
-        const int strip = vector % 2 == 0 ? i : kStrips - 1 - i;
+      for (int i = 0; i < Left::kCount; ++i) {
+        const int strip = vector % 2 == 0 ? i : Left::kCount - 1 - i;
         const int first_sum = 4 * vector;
         const int first_word = vector % 2 * 2;
         mma_sync<T>(&strips[strip][first_sum], left.words[strip],

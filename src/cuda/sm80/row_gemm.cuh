@@ -2,16 +2,13 @@
 #pragma once
 
 #include <type_traits>
-#include <utility>
 #include <variant>
 
-#include "cuda/activation_epilogues.cuh"
-#include "cuda/dispatch.cuh"
 #include "cuda/sm80/decoding_mainloop.cuh"
 #include "cuda/sm80/gemm_kernel.cuh"
 #include "cuda/sm80/gemms.hpp"
 #include "cuda/sm80/operands.cuh"
-#include "cuda/store_epilogues.cuh"
+#include "cuda/sm80/row_epilogues.cuh"
 
 namespace moefuse::cuda::sm80 {
 
@@ -29,33 +26,21 @@ class RowGemm {
             OnCodes<Mxfp8, Contiguous::kDepth>, OnCodes<Mxfp8, Contiguous::kOutput>,
             OnCodes<Nvfp4, Contiguous::kDepth>, OnCodes<Nvfp4, Contiguous::kOutput>, OnBlocks>;
 
-  // All that visit_activation_of() gives, and a zipped form without a gate, which it never does.
-  template <class... Functions>
-  static auto epilogues_for(std::variant<Functions...>)
-      -> OneOf<StoreEpilogue, ActivationEpilogue<VectorActivation<T, Functions, false>>...,
-               ActivationEpilogue<VectorActivation<T, Functions, true>>...,
-               ActivationBackwardEpilogue<VectorActivation<T, Functions, false>>...,
-               ActivationBackwardEpilogue<VectorActivation<T, Functions, true>>...>;
-  using Epilogues = decltype(epilogues_for(std::declval<ActivationFunction>()));
-
   using Schedule =
-      std::conditional_t<Shape::kIsNarrow, NarrowSchedule, RowSchedule<Padding::kBelow>>;
+      std::conditional_t<Shape::kIsNarrow, NarrowSchedule<>, RowSchedule<Padding::kBelow>>;
 
  public:
   static void run(const Call& call, const RowProduct& product) {
     const Weights& w = product.w.weights;
-    const auto* gated = std::get_if<ToActivation>(&product.result);
-    const ColumnBoxes boxes = gated != nullptr && inputs_of(gated->activation.function) == 2
-                                  ? ColumnBoxes(w.rows(), gated->activation.layout)
-                                  : ColumnBoxes(w.rows());
+    const ColumnBoxes boxes = column_boxes(product);
     const auto* x = std::get_if<Matrix>(&product.x);
-    const Gemm<Shape, T, Mainloops, Schedule, Epilogues> gemm{
+    const Gemm<Shape, T, Mainloops, Schedule, typename RowEpilogues<T>::Any> gemm{
         std::visit([&](const auto& rows) { return mainloop(call, rows, product.w); }, product.x),
         {call.plan, Shape::kIsNarrow ? boxes.slabs() : boxes.tiles(), w.parts[0].columns()},
         boxes,
         {x != nullptr ? x->amax : nullptr, w.parts[0].stored.amax},
         product.bias,
-        std::visit([&](const auto& result) { return epilogue(result, boxes); }, product.result)};
+        RowEpilogues<T>::of(product)};
     launch_gemm(call.queue, gemm, gemm.schedule.most_work_items(call.rows));
   }
 
@@ -80,24 +65,6 @@ class RowGemm {
   static Mainloops mainloop(const Call& call, const BroadcastBlocks& x, const PackedWeights& w) {
     const bool has_mantissas = !call.power_of_two || !w.weights.scales[0].are_powers_of_two;
     return OnBlocks{{{x}, BroadcastWeights(w)}, has_mantissas};
-  }
-
-  static Epilogues epilogue(const ToMatrix& result, const ColumnBoxes& /*boxes*/) {
-    return StoreEpilogue{{result.y}};
-  }
-
-  static Epilogues epilogue(const ToActivation& result, const ColumnBoxes& boxes) {
-    return visit_activation_of<T>(result.activation, [&](auto function) -> Epilogues {
-      return ActivationEpilogue<decltype(function)>{function, boxes, result.activation.probs,
-                                                    result.z, result.h};
-    });
-  }
-
-  static Epilogues epilogue(const ToActivationGradients& result, const ColumnBoxes& /*boxes*/) {
-    return visit_activation_of<T>(result.activation, [&](auto function) -> Epilogues {
-      return ActivationBackwardEpilogue<decltype(function)>{function, result.activation.probs,
-                                                            result.z, result.gradients};
-    });
   }
 };
 

@@ -1,5 +1,7 @@
 #include "cuda/sm90/backend.hpp"
 
+#include <utility>
+
 #include "cuda/sm80/backend.hpp"
 #include "cuda/sm90/gemms.hpp"
 #include "cuda/sm90/weight_locator.hpp"
@@ -7,13 +9,15 @@
 namespace moefuse::cuda::sm90 {
 namespace {
 
-// Up to these mean rows for each expert, narrow tiles are no slower. Hopper's own kernel reads
-// weights faster, but few live experts make too few of its tiles, and it needs MXFP8 and
-// NVFP4 expanded first. FP8 blocks stay with it, as it sums them differently.
-constexpr double kFewRows = 0.25;
+// Up to these mean rows for each expert, narrow tiles are faster. Whole ones would need MXFP8 and
+// NVFP4 expanded first. FP8 blocks always take those, as they sum them differently.
+constexpr double kFewRows = 16;
 constexpr double kFewRowsOfCodes = 80;
 
-// It leaves to the portable kernels only what takes narrow tiles.
+// Whether a GEMM could read them as they are, in MXFP8 or NVFP4.
+bool are_codes(const Weights& w) { return w.microscales[0] && !w.microscales[0].across; }
+
+// Narrow tiles take the portable back end's steps, and for codes also its kernel.
 class HopperBackend final : public sm80::PortableBackend {
  public:
   using PortableBackend::PortableBackend;
@@ -28,8 +32,10 @@ class HopperBackend final : public sm80::PortableBackend {
     if (batch().recipe.kind == Recipe::kFp8Blocks) {
       return "sm90, whole tiles: as always for FP8 blocks";
     }
-    return takes_narrow_tiles(w) ? PortableBackend::configuration(w)
-                                 : "sm90, whole tiles: there are too many rows for narrow ones";
+    if (!takes_narrow_tiles(w)) return "sm90, whole tiles: there are too many rows for narrow ones";
+    return are_codes(w) ? PortableBackend::configuration(w)
+                        : "sm90, narrow tiles: with so few rows for each expert, the time is that "
+                          "of reading the weights";
   }
 
   void linear(const Matrix& x, const Weights& w, const Bias& bias, const Matrix& y) override {
@@ -90,16 +96,35 @@ class HopperBackend final : public sm80::PortableBackend {
 
  protected:
   [[nodiscard]] bool takes_narrow_tiles(const Weights& w) const override {
-    const auto& codes = w.microscales[0];
-    return has_rows_within(codes && !codes.across ? kFewRowsOfCodes : kFewRows);
+    return has_rows_within(are_codes(w) ? kFewRowsOfCodes : kFewRows);
+  }
+
+  void multiply_narrow(const sm80::RowProduct& product) override {
+    const Weights& w = product.w.weights;
+    if (are_codes(w)) {
+      PortableBackend::multiply_narrow(product);
+      return;
+    }
+    // A recipe's weights, and a long table of addresses, come from the kernel just before.
+    const bool are_given = !batch().recipe && (carries_addresses() || !has_table(w));
+    sm90::multiply_narrow(call(), next_counter(), product,
+                          std::exchange(has_streamed_, true) && are_given);
+  }
+
+  [[nodiscard]] Weights located(const Weights& weights) const override {
+    return carries_addresses() ? weights : on_device(weights);
   }
 
  private:
-  // With its addresses where a WeightLocator wants them.
-  [[nodiscard]] Weights located(const Weights& weights) const {
-    const bool is_carried = call().plan.experts <= WeightLocator::kMostCarriedAddresses;
-    return is_carried ? weights : on_device(weights);
+  static bool has_table(const Weights& w) {
+    return w.parts[0].table != nullptr || w.parts[1].table != nullptr;
   }
+
+  [[nodiscard]] bool carries_addresses() const {
+    return call().plan.experts <= WeightLocator::kMostCarriedAddresses;
+  }
+
+  bool has_streamed_ = false;
 };
 
 }  // namespace

@@ -38,24 +38,12 @@ class RowCopies {
  public:
   static constexpr int kPasses = kRows / kPassRows;
 
-  // If `is_compact`, all rows of the data begin within 4 GiB.
-  template <class TokenOfPass>
-  __device__ __forceinline__ RowCopies(const Matrix& rows, bool is_compact, int column,
-                                       TokenOfPass token_of) {
+  // row_of(this lane's first vector in row 0 of the data, pass) is that vector in the pass's row.
+  template <class RowOfPass>
+  __device__ __forceinline__ RowCopies(const Matrix& rows, int column, RowOfPass row_of) {
     const auto* first = rows.at<std::uint16_t>(0, column + vector() * kVectorElements);
-    const auto row_bytes = static_cast<unsigned>(rows.stride * sizeof(*first));
-    unsigned tokens[kPasses];
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) tokens[pass] = token_of(pass);
-    const auto locate = [&](auto row_of) {
-#pragma unroll
-      for (int pass = 0; pass < kPasses; ++pass) sources_[pass] = row_of(tokens[pass]);
-    };
-    if (is_compact) {
-      locate([&](unsigned token) { return bytes_after(first, token * row_bytes); });
-    } else {
-      locate([&](unsigned token) { return rows_below<std::uint16_t>(first, token, rows); });
-    }
+    for (int pass = 0; pass < kPasses; ++pass) sources_[pass] = row_of(first, pass);
   }
 
   // Those of a later step, if the rows stay the same.
@@ -114,10 +102,12 @@ class LineGather {
   __device__ __forceinline__ LineGather(const Matrix& rows, const Tile& tile, int first_column)
       : columns_(rows.columns - first_column),
         padding_(tile.line_begin),
-        copies_(rows, /*is_compact=*/false, first_column, [&](int pass) {
+        copies_(rows, first_column, [&](const std::uint16_t* first, int pass) {
           const int above = pass * kPassRows;
-          const int* first = rows.tokens + (tile.origin + row_in_pass());
-          return load_read_only_if<int>(pass >= passes_in(tile.line_begin), first + above);
+          const int* tokens = rows.tokens + (tile.origin + row_in_pass());
+          const bool is_live = pass >= passes_in(tile.line_begin);
+          return rows_below<std::uint16_t>(first, load_read_only_if<int>(is_live, tokens + above),
+                                           rows);
         }) {}
 
   __device__ __forceinline__ void copy(const Box* boxes, int step) const {
@@ -141,6 +131,7 @@ class DepthGather {
   static constexpr unsigned kHeldSteps = kWarpSize / kPassRows;
 
  public:
+  // If `is_compact`, all rows of the data begin within 4 GiB.
   __device__ __forceinline__ DepthGather(const Matrix& rows, bool is_compact, const Tile& tile)
       : rows_(rows), is_compact_(is_compact), tile_(tile) {
     read_tokens(tile.depth);
@@ -148,14 +139,29 @@ class DepthGather {
 
   __device__ __forceinline__ void copy(const Box* boxes, int step) {
     const int remaining = tile_.depth - step * kBoxSize;
-    const auto lane = static_cast<int>(step % kHeldSteps * kPassRows) + row_in_pass();
-    const Copies copies(rows_, is_compact_, tile_.origin,
-                        [&](int pass) { return from_lane(tokens_[pass], lane); });
+    const Copies copies = copies_of(step);
     if ((step + 1) % kHeldSteps == 0) read_tokens(remaining - kBoxSize);
     copies.start(boxes, kBoxSize - remaining, tile_.line_end);
   }
 
  private:
+  [[nodiscard]] __device__ __forceinline__ Copies copies_of(int step) const {
+    const auto lane = static_cast<int>(step % kHeldSteps * kPassRows) + row_in_pass();
+    const auto row_bytes = static_cast<unsigned>(rows_.stride * sizeof(std::uint16_t));
+    unsigned tokens[Copies::kPasses];
+#pragma unroll
+    for (int pass = 0; pass < Copies::kPasses; ++pass) {
+      tokens[pass] = from_lane(tokens_[pass], lane);
+    }
+    const auto near = [&](const std::uint16_t* first, int pass) {
+      return bytes_after(first, tokens[pass] * row_bytes);
+    };
+    const auto anywhere = [&](const std::uint16_t* first, int pass) {
+      return rows_below<std::uint16_t>(first, tokens[pass], rows_);
+    };
+    return is_compact_ ? Copies(rows_, tile_.origin, near) : Copies(rows_, tile_.origin, anywhere);
+  }
+
   // From the step that begins this many rows before the end.
   __device__ __forceinline__ void read_tokens(int remaining) {
     remaining -= lane_index() / kPassRows * kBoxSize;

@@ -41,8 +41,13 @@ struct Gemm {
   using Strips = typename Epilogue::Strips;
   using Shared = SharedStorage<Mainloop>;
   static constexpr bool kFinishesWholeTiles = std::is_same_v<Strips, WholeTiles>;
-  static constexpr int kCostInDepth =
-      Mainloop::kNeedsTwoLoaders ? kAlwaysHidden : Epilogue::kCostInDepth;
+  static constexpr int kCostInDepth = [] {
+    if constexpr (Mainloop::kNeedsTwoLoaders) {
+      return kAlwaysHidden;
+    } else {
+      return Epilogue::kCostInDepth;
+    }
+  }();
 
   Mainloop mainloop;
   Schedule schedule;

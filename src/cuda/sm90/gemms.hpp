@@ -5,6 +5,7 @@
 #include "core/blocks.hpp"
 #include "core/views.hpp"
 #include "cuda/call.hpp"
+#include "cuda/sm80/gemms.hpp"
 #include "layers/backend.hpp"
 
 namespace moefuse::cuda::sm90 {
@@ -25,7 +26,12 @@ void linear_activation_backward(const Call& call, int* next_work, const Matrix& 
 void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, const Matrix& x,
                         const WeightGradient& dw, bool in_runs);
 
-// The same four in FP8.
+// The first three in narrow tiles, but it leaves spare rows alone. `are_settled` if the plan and
+// the weights have not changed since before an earlier call of this on the stream.
+void multiply_narrow(const Call& call, int* next_work, const sm80::RowProduct& product,
+                     bool are_settled);
+
+// The first four in FP8.
 
 void linear(const Call& call, int* next_work, const Blocks& x, const Weights& w, const Bias& bias,
             const Matrix& y);

@@ -1,9 +1,6 @@
 // The host side of gemm_kernel.
 #pragma once
 
-#include <map>
-#include <mutex>
-
 #include "core/blocks.hpp"
 #include "core/integers.hpp"
 #include "core/views.hpp"
@@ -23,17 +20,14 @@ namespace moefuse::cuda::sm90 {
 // shared memory there.
 template <class Gemm>
 int resident_pairs(int device) {
-  static std::mutex mutex;
-  static std::map<int, int> by_device;
-  const std::scoped_lock lock(mutex);
-  if (const auto known = by_device.find(device); known != by_device.end()) return known->second;
-
-  constexpr std::size_t kSharedBytes = sizeof(typename Gemm::Shared);
-  allow_shared_bytes(gemm_kernel<Gemm>, kSharedBytes);
-  const cudaLaunchConfig_t config{kPairSize, kBlockThreads, kSharedBytes, nullptr, nullptr, 0};
-  int pairs = 0;
-  check(cudaOccupancyMaxActiveClusters(&pairs, gemm_kernel<Gemm>, &config), "sizing the grid");
-  return by_device[device] = pairs;
+  return once_per_device(device, [] {
+    constexpr std::size_t kSharedBytes = sizeof(typename Gemm::Shared);
+    allow_shared_bytes(gemm_kernel<Gemm>, kSharedBytes);
+    const cudaLaunchConfig_t config{kPairSize, kBlockThreads, kSharedBytes, nullptr, nullptr, 0};
+    int pairs = 0;
+    check(cudaOccupancyMaxActiveClusters(&pairs, gemm_kernel<Gemm>, &config), "sizing the grid");
+    return pairs;
+  });
 }
 
 template <class Gemm>

@@ -51,18 +51,20 @@ struct Mainloop16Bit {
         return b.locate(tile, places.of_box[box], step * kStepDepth);
       });
     };
-    if (a.is_gathered()) {
-      auto gather = a.gather(tile, part);
-      for_each_step(sizeof(Stage::b), [&](Stage& stage, Barrier& full, int step) {
-        if (elect_one()) load_right(stage, full, step);
-        __syncwarp();
-        gather.copy(stage.a, step);
-        full.arrive_after_copies();
-      });
-      return;
+    if constexpr (A::kMayGather) {
+      if (a.is_gathered()) {
+        auto gather = a.gather(tile, part);
+        for_each_step(sizeof(Stage::b), [&](Stage& stage, Barrier& full, int step) {
+          if (elect_one()) load_right(stage, full, step);
+          __syncwarp();
+          gather.copy(stage.a, step);
+          full.arrive_after_copies();
+        });
+        return;
+      }
     }
     // TMA takes longer over a box of zeros than over one of values.
-    const bool is_live[] = {tile.has_any_line(0, kBoxSize), tile.has_any_line(kBoxSize, kBoxSize)};
+    const bool is_live[] = {tile.has_half(0), tile.has_half(1)};
     const int bytes = sizeof(Stage::b) + (int{is_live[0]} + int{is_live[1]}) * sizeof(Box);
     for_each_step(bytes, [&](Stage& stage, Barrier& full, int step) {
       if (!elect_one()) return;

@@ -67,10 +67,9 @@ class Multiplier {
 
   [[nodiscard]] __device__ __forceinline__ Share share_of(Tile tile) const {
     const int steps = gemm_.mainloop.b.depth_parts() * ceil_div(tile.depth, Mainloop::kStepDepth);
-    const auto has_lines = [&](int group) { return tile.has_any_line(group * kBoxSize, kBoxSize); };
     const int boxes =
-        has_lines(warp_ / kGroupWarps) && steps > 0 ? gemm_.boxes.live_boxes(tile) : 0;
-    return {steps, boxes, has_lines(0) && has_lines(1), tile.exists()};
+        tile.has_half(warp_ / kGroupWarps) && steps > 0 ? gemm_.boxes.live_boxes(tile) : 0;
+    return {steps, boxes, tile.has_half(0) && tile.has_half(1), tile.exists()};
   }
 
   __device__ __forceinline__ void finish(Accumulators& sums, Tile tile, int strips) {

@@ -66,6 +66,7 @@ struct RowsAsLines {
 
   explicit RowsAsLines(const Matrix& source) : map(map_batch(source)), rows(source) {}
 
+  static constexpr bool kMayGather = true;
   [[nodiscard]] __device__ bool is_gathered() const { return rows.tokens != nullptr; }
   [[nodiscard]] __device__ LineGather gather(const Tile& tile, int part) const {
     return {rows, tile, part * tile.depth};
@@ -93,23 +94,31 @@ struct RowsAsDepth {
 };
 
 // The same as the left operand, whose lines are counted from the tile's origin.
-template <bool kGathered>
 struct RowsAsDepthOfLines : RowsAsDepth {
-  Matrix rows;
-  bool is_compact;  // see RowCopies
+  using RowsAsDepth::RowsAsDepth;
 
-  RowsAsDepthOfLines(const Matrix& source, int tokens)
-      : RowsAsDepth(source),
-        rows(source),
-        is_compact(tokens * source.stride * sizeof(std::uint16_t) <= std::uint64_t{1} << 32) {}
-
-  static __device__ bool is_gathered() { return kGathered; }
-  [[nodiscard]] __device__ DepthGather gather(const Tile& tile, int /*part*/) const {
-    return {rows, is_compact, tile};
-  }
+  static constexpr bool kMayGather = false;
+  static __device__ bool is_gathered() { return false; }
 
   static __device__ int3 locate(const Tile& tile, int line, int depth) {
     return RowsAsDepth::locate(tile, tile.origin + line, depth);
+  }
+};
+
+// And gathered, from data of that many tokens.
+struct GatheredAsDepthOfLines : RowsAsDepthOfLines {
+  Matrix rows;
+  bool is_compact;
+
+  GatheredAsDepthOfLines(const Matrix& source, int tokens)
+      : RowsAsDepthOfLines(source),
+        rows(source),
+        is_compact(tokens * source.stride * sizeof(std::uint16_t) <= std::uint64_t{1} << 32) {}
+
+  static constexpr bool kMayGather = true;
+  static __device__ bool is_gathered() { return true; }
+  [[nodiscard]] __device__ DepthGather gather(const Tile& tile, int /*part*/) const {
+    return {rows, is_compact, tile};
   }
 };
 

@@ -29,16 +29,16 @@ void sum_outer_products(const Call& call, int* next_work, const Matrix& dy, cons
                           in_runs);
     });
   };
-  using Gathered = RowsAsDepthOfLines<true>;
-  using InPlace = RowsAsDepthOfLines<false>;
+  using Gathered = GatheredAsDepthOfLines;
+  using InPlace = RowsAsDepthOfLines;
   if (swapped != dw.matrices.transposed) {
     launch_with(Gathered(left, call.tokens), TransposingStoreEpilogue{dw.matrices}, {});
   } else if (left.tokens != nullptr) {
     launch_with(Gathered(left, call.tokens), BulkStoreEpilogue{dw.matrices}, {});
   } else if (dw.accumulate || dw.dtype != call.dtype) {
-    launch_with(InPlace(left, call.tokens), AccumulateEpilogue{dw, {dy.amax, x.amax}}, {});
+    launch_with(InPlace(left), AccumulateEpilogue{dw, {dy.amax, x.amax}}, {});
   } else {
-    launch_with(InPlace(left, call.tokens), BulkStoreEpilogue{dw.matrices}, {dy.amax, x.amax});
+    launch_with(InPlace(left), BulkStoreEpilogue{dw.matrices}, {dy.amax, x.amax});
   }
 }
 

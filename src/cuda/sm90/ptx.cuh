@@ -143,6 +143,17 @@ __device__ __forceinline__ void send_to(int rank, void* target, int4 value, Barr
       : "memory");
 }
 
+// The cache policy for data that a kernel touches once: it is first to leave L2.
+__device__ __forceinline__ std::uint64_t evict_first() {
+  std::uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+__device__ __forceinline__ void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 // A TMA load of one box. Elements outside the map read as zero, and still count on the barrier.
 __device__ __forceinline__ void load_box(void* target, const CUtensorMap& map, int3 at,
                                          Barrier& barrier) {
@@ -159,6 +170,16 @@ __device__ __forceinline__ void load_box(void* target, const CUtensorMap& map, i
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(address_of(target)),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(address_of(&barrier))
+      : "memory");
+}
+
+__device__ __forceinline__ void load_box_once(void* target, const CUtensorMap& map, int4 at,
+                                              Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(address_of(target)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(address_of(&barrier)),
+      "l"(evict_first())
       : "memory");
 }
 
@@ -204,14 +225,12 @@ __device__ __forceinline__ void load_array_for_pair(void* target, const Array& s
       : "memory");
 }
 
-// The way back, for data that this kernel does not read again: it is first to leave L2.
+// The way back, for data that this kernel does not read again.
 __device__ __forceinline__ void start_store_once(void* target, SharedAddress source, int bytes) {
-  std::uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
   asm volatile(
       "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;" ::"l"(
           target),
-      "r"(source), "r"(bytes), "l"(policy)
+      "r"(source), "r"(bytes), "l"(evict_first())
       : "memory");
 }
 
