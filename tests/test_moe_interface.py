@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import moefuse
@@ -93,6 +94,32 @@ def test_it_tells_which_kernels_run(device, tokens, format):
     gemms = [event.name for event in profiler.events() if "gemm_kernel" in event.name]
     found = [(re.findall(r"sm\d\d", name)[0], "Narrow" in name) for name in gemms]
     assert found == [(family, tokens == 1)] * 2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("quantized", [False, True], ids=["plain", "quantized"])
+def test_the_same_result_without_gradients(device, mode, quantized):
+    problem = routed_problem(device, torch.bfloat16, 20)
+    changes = {"x": problem.tensors["x"].clone().requires_grad_()}
+    if quantized:
+        problem = problem.under(moefuse.MXFP8())
+        changes |= {name: moefuse.quantize(problem.tensors[name], "mxfp8") for name in ("w1", "w2")}
+    expected = problem.forward(**changes)
+    with mode():
+        y = problem.forward(**changes)
+    assert not y.requires_grad
+    assert torch.equal(y, expected)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_forward_mode_derivatives_are_refused(device, has_gradients):
+    problem = exact_routed(device)
+    x = problem.tensors["x"]
+    with torch.set_grad_enabled(has_gradients):
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            torch.func.vmap(lambda t: problem.forward(x=t))(x[None])
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward mode"):
+            problem.forward(x=forward_ad.make_dual(x, x))
 
 
 @pytest.mark.parametrize("recipe", [None, moefuse.FP8Block()], ids=repr)

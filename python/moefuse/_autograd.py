@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
@@ -84,6 +85,15 @@ def _apply(function: type[torch.autograd.Function], *arguments: Any) -> Any:
         )
     # What Function.apply calls, after a pass over all arguments that only torch.func needs.
     return super(torch.autograd.Function, function).apply(*arguments)  # type: ignore[misc]
+
+
+def _differentiates() -> bool:
+    """In any mode. no_grad leaves the forward one on, and _apply() must then refuse it."""
+    return (
+        torch.is_grad_enabled()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def _backward(
@@ -358,9 +368,13 @@ def mlp(keep_x: bool, keep_z: bool, *inputs: Any, options: Options | None = None
 def moe(keep_z: bool, *inputs: Any) -> list[Tensor]:
     if is_dynamo_compiling():
         return _operators.moe(keep_z, *inputs)  # type: ignore[no-any-return]
-    w1, w1_up, w2 = inputs[5:8]
+    w1, w1_up, w2 = weights = inputs[5:8]
+    tensors = *inputs[:5], *w1, *w1_up, *w2
+    if not _differentiates():  # as in decoding, where autograd would add a third to the host's time
+        run = _kernel_or_operator(_operators.moe, _passes.moe, tensors)
+        return list(run(keep_z, *inputs[:5], *map(_layouts.read_forward, weights), *inputs[8:]))
     call = keep_z, (len(w1), len(w1_up), len(w2)), inputs[8:]
-    return list(_apply(RoutedMlp, call, *inputs[:5], *w1, *w1_up, *w2))
+    return list(_apply(RoutedMlp, call, *tensors))
 
 
 def any_trained(*tensors: Tensor | None) -> bool:

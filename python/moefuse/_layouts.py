@@ -41,6 +41,11 @@ def quantized_copies(weights: Weights) -> list[Weights]:
     return copies
 
 
+def read_forward(leaves: Weights) -> Weights:
+    """Those of a weight's leaves that a forward pass reads."""
+    return (quantized_copies(leaves) or [leaves])[0]
+
+
 def arrays_of(weights: Weights) -> tuple[Weights, Tensor | None, Tensor | None]:
     """The values, the scales and the amax. An imagined weight passes through."""
     if not isinstance(weights, list) or not (count := _data_count(weights)):

@@ -169,7 +169,7 @@ def run_moe(inputs: Sequence[Any], slot_capacity: int = 0) -> Tensor:
 
 def check_moe(inputs: Sequence[Any]) -> str:
     """Raises what run_moe() would, but for bad ids. Otherwise tells which kernels it would run."""
-    read = [(_layouts.quantized_copies(leaves) or [leaves])[0] for leaves in inputs[5:8]]
+    read = map(_layouts.read_forward, inputs[5:8])
     return _passes.moe_configuration(*inputs[:5], *read, *inputs[8:], 0)
 
 
