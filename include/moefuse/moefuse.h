@@ -485,7 +485,7 @@ MOEFUSE_API moefuse_status moefuse_pack_weights(const moefuse_weight_packing* jo
 MOEFUSE_API int32_t moefuse_force_portable_kernels(int32_t forced);
 
 /* From now on, on all threads, the "sm90" GEMMs leave at least this many SMs to other kernels, but
- * keep two. No result changes. `before` is optional, and gets what it was. */
+ * keep one or two. No result changes. `before` is optional, and gets what it was. */
 MOEFUSE_API moefuse_status moefuse_reserve_sms(int64_t count, int64_t* before);
 
 /* The strings live as long as the library. */

@@ -2,8 +2,8 @@
 // microseconds of a launch, which count in decoding.
 //
 // Such a kernel must call wait_for_earlier_kernels() before it touches memory that they may still
-// be using, and in at least one thread before it ends. As each waits for the
-// one before, all earlier ones have then ended.
+// be using, and in at least one thread before it ends. As each waits for the one before, all
+// earlier ones have then ended.
 #pragma once
 
 #include <cuda_runtime.h>
