@@ -1,8 +1,5 @@
 #include "cuda/backend.hpp"
 
-#include <map>
-#include <mutex>
-
 #include "core/error.hpp"
 #include "cuda/kernel_choice.hpp"
 #include "cuda/runtime.hpp"
@@ -40,12 +37,7 @@ Reports examine(int device) {
 }  // namespace
 
 const DeviceReport& report(int device, bool force_portable) {
-  static std::mutex mutex;
-  static std::map<int, Reports> by_device;
-  const std::scoped_lock lock(mutex);
-  const auto known = by_device.find(device);
-  const Reports& reports =
-      known != by_device.end() ? known->second : by_device[device] = examine(device);
+  const Reports& reports = once_per_device(device, [&] { return examine(device); });
   return force_portable ? reports.portable : reports.best;
 }
 

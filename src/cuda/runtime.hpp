@@ -35,9 +35,10 @@ Function driver_function(const char* name) {
   return reinterpret_cast<Function>(address);
 }
 
-// What `find` gave the first time on this device. Each type of function has its own memory.
+// What `find` gave the first time on this device. It lives as long as the library, and each type of
+// function has its own.
 template <class Find>
-auto once_per_device(int device, Find find) {
+const auto& once_per_device(int device, Find find) {
   static std::mutex mutex;
   static std::map<int, decltype(find())> by_device;
   const std::scoped_lock lock(mutex);

@@ -27,7 +27,7 @@ void PortableBackend::take_fp8_scratch(Arena& arena, int output_blocks, int inpu
   atom_count_ = atoms;
 }
 
-bool PortableBackend::has_rows_within(double mean) const {
+bool PortableBackend::has_rows_within(int mean) const {
   return batch().rows <= mean * batch().counts.experts;
 }
 

@@ -45,7 +45,7 @@ class PortableBackend : public GpuBackend {
 
  protected:
   // For each expert. It goes by shapes, as the counts may be on the GPU.
-  [[nodiscard]] bool has_rows_within(double mean) const;
+  [[nodiscard]] bool has_rows_within(int mean) const;
 
   // In a product of the batch's rows and these weights.
   [[nodiscard]] virtual bool takes_narrow_tiles(const Weights& /*w*/) const {

@@ -11,8 +11,8 @@ namespace {
 
 // Up to these mean rows for each expert, narrow tiles are faster. Whole ones would need MXFP8 and
 // NVFP4 expanded first. FP8 blocks always take those, as they sum them differently.
-constexpr double kFewRows = 16;
-constexpr double kFewRowsOfCodes = 80;
+constexpr int kFewRows = 16;
+constexpr int kFewRowsOfCodes = 80;
 
 // Whether a GEMM could read them as they are, in MXFP8 or NVFP4.
 bool are_codes(const Weights& w) { return w.microscales[0] && !w.microscales[0].across; }
