@@ -12,6 +12,12 @@
 
 namespace moefuse::cuda {
 
+// How the GEMM that makes z must lay out its columns for ActivationEpilogue.
+inline ColumnBoxes boxes_of_z(int columns, const ScaledActivation& activation) {
+  return inputs_of(activation.function) == 2 ? ColumnBoxes(columns, activation.layout)
+                                             : ColumnBoxes(columns);
+}
+
 // The product is z, its columns arranged by `boxes`. Stores h = probs * f(z), and z if present.
 template <class Activation>
 struct ActivationEpilogue {

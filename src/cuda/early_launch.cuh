@@ -32,20 +32,15 @@ __device__ __forceinline__ void take_turn() {
 }
 
 template <auto kKernel, class... Arguments>
-void launch_early(const LaunchShape& shape, const Queue& queue, const Arguments&... arguments) {
+void launch_early(LaunchShape shape, const Queue& queue, const Arguments&... arguments) {
   // It is the code that counts: a new GPU may be running Ampere's, which would not wait.
   const bool waits = once_per_device(queue.device, [] {
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kKernel), "examining a kernel");
     return attributes.ptxVersion >= 90;
   });
-  const bool is_early = waits && queue.reserved_sms == 0;  // it would wait on just those SMs
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{
-      shape.blocks, dim3(shape.threads), shape.shared_bytes, queue.stream,
-      &early,       is_early ? 1U : 0U};
-  check(cudaLaunchKernelEx(&config, kKernel, arguments...), "launching a kernel");
+  shape.starts_early = waits && queue.reserved_sms == 0;  // it would wait on just those SMs
+  launch(kKernel, shape, queue, arguments...);
 }
 
 }  // namespace moefuse::cuda

@@ -72,6 +72,7 @@ struct LaunchShape {
   dim3 blocks;
   int threads;
   std::size_t shared_bytes = 0;
+  bool starts_early = false;  // for launch_early() to decide
 };
 
 // On the current device, for more than 48 KiB.
@@ -85,8 +86,11 @@ void allow_shared_bytes(void (*kernel)(Parameters...), std::size_t bytes) {
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, const Queue& queue,
             const Arguments&... arguments) {
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
+  early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{
-      shape.blocks, dim3(shape.threads), shape.shared_bytes, queue.stream, nullptr, 0};
+      shape.blocks, dim3(shape.threads),         shape.shared_bytes, queue.stream,
+      &early,       shape.starts_early ? 1U : 0U};
   check(cudaLaunchKernelEx(&config, kernel, arguments...), "launching a kernel");
 }
 #endif

@@ -29,9 +29,13 @@ def through_autograd(
     return Contender(step, forward)
 
 
-def scaled_swiglu(z: Tensor, probs: Tensor) -> Tensor:
+def swiglu(z: Tensor) -> Tensor:
     gate, up = z.chunk(2, dim=-1)
-    return (torch.nn.functional.silu(gate) * up * probs[:, None]).to(z.dtype)
+    return torch.nn.functional.silu(gate) * up
+
+
+def scaled_swiglu(z: Tensor, probs: Tensor) -> Tensor:
+    return (swiglu(z) * probs[:, None]).to(z.dtype)
 
 
 def _grouped_mm_mlp(x: Tensor, w1: Tensor, w2: Tensor, probs: Tensor, ends: Tensor) -> Tensor:

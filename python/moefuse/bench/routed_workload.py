@@ -10,13 +10,9 @@ from torch.nn.functional import gelu, silu
 
 from moefuse.activations import Activation, ClampedGeGLU, GeGLU, ReLU2, SwiGLU
 from moefuse.bench import workload
+from moefuse.bench.contenders import swiglu
 from moefuse.bench.workload import Shape
 from moefuse.recipes import Recipe
-
-
-def _swiglu(z: Tensor) -> Tensor:
-    gate, up = z.chunk(2, dim=-1)
-    return silu(gate) * up
 
 
 def _clamped_swiglu(z: Tensor) -> Tensor:
@@ -36,7 +32,7 @@ def _geglu(z: Tensor) -> Tensor:
 
 # As moefuse takes them, and in plain PyTorch.
 ACTIVATIONS: dict[str, tuple[Activation, Callable[[Tensor], Tensor]]] = {
-    "swiglu": (SwiGLU(), _swiglu),
+    "swiglu": (SwiGLU(), swiglu),
     "clamped-swiglu": (ClampedGeGLU(limit=10, alpha=1, offset=0), _clamped_swiglu),
     "gpt-oss": (ClampedGeGLU(interleave=1), _gpt_oss),
     "geglu": (GeGLU(), _geglu),

@@ -14,10 +14,8 @@ namespace moefuse::cuda::sm80 {
 
 inline ColumnBoxes column_boxes(const RowProduct& product) {
   const int columns = product.w.weights.rows();
-  const auto* gated = std::get_if<ToActivation>(&product.result);
-  return gated != nullptr && inputs_of(gated->activation.function) == 2
-             ? ColumnBoxes(columns, gated->activation.layout)
-             : ColumnBoxes(columns);
+  const auto* activated = std::get_if<ToActivation>(&product.result);
+  return activated != nullptr ? boxes_of_z(columns, activated->activation) : ColumnBoxes(columns);
 }
 
 template <class T>

@@ -10,8 +10,7 @@ void linear_activation(const Call& call, int* next_work, const Matrix& x, const 
                        const Matrix& h) {
   visit_activation(call.dtype, activation, [&](auto function) {
     using Function = decltype(function);
-    const ColumnBoxes boxes =
-        Function::kGated ? ColumnBoxes(w.rows(), activation.layout) : ColumnBoxes(w.rows());
+    const ColumnBoxes boxes = boxes_of_z(w.rows(), activation);
     multiply_rows<typename Function::Element>(
         call, next_work, x, w, boxes, bias,
         BulkActivationEpilogue<Function>({function, boxes, activation.probs, z, h}, w.columns()),

@@ -10,8 +10,7 @@ void linear_activation(const Call& call, int* next_work, const Blocks& x, const 
                        const Blocks& h_rowwise) {
   visit_activation(call.dtype, activation, [&](auto function) {
     using Function = decltype(function);
-    const ColumnBoxes boxes =
-        Function::kGated ? ColumnBoxes(w.rows(), activation.layout) : ColumnBoxes(w.rows());
+    const ColumnBoxes boxes = boxes_of_z(w.rows(), activation);
     const QuantizingActivationEpilogue<Function> epilogue{
         {function, boxes, activation.probs, z, {}}, h_rowwise, call.power_of_two};
     multiply_rows<typename Function::Element>(call, next_work, x, w, boxes, bias, epilogue, z);

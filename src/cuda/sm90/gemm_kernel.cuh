@@ -81,8 +81,7 @@ __global__ void __cluster_dims__(kPairSize) __launch_bounds__(kBlockThreads, 1)
   constexpr int kOtherRegisters = kLaunchRegisters - kMultiplierGroups * kMultiplierRegisters;
   extern __shared__ Box dynamic_shared[];
   auto& shared = *reinterpret_cast<typename Gemm::Shared*>(dynamic_shared);
-  // The shuffle shows the compiler that the index is the same in all lanes.
-  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / kWarpSize, 0);
+  const int warp = from_lane(warp_index(), 0);
 
   if (threadIdx.x == 0) shared.init(gemm.mainloop.loader_arrivals(), Finisher<Gemm>::kOnChannel);
   sync_cluster();  // the other block's barriers exist before anyone arrives on them
