@@ -57,10 +57,19 @@ FAMILIES = {
         "layers_block_type": ["attention", "moe"],
     },
 }
+UNFUSED = {
+    "ergo": {
+        **FINE,
+        "num_experts": 6,
+        "first_dense_intermediate_size": 32,
+        "shared_intermediate_size": 32,
+    },
+}
 
 
 def make_model(family, device="cpu", dtype=torch.float32, implementation="moefuse", **changes):
-    config = transformers.AutoConfig.for_model(family, **{**COMMON, **FAMILIES[family], **changes})
+    sizes = COMMON | (FAMILIES | UNFUSED)[family] | changes
+    config = transformers.AutoConfig.for_model(family, **sizes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(
         config, experts_implementation=implementation

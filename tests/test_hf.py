@@ -109,6 +109,38 @@ def test_an_unknown_gate_runs_between_grouped_gemms(device):
     assert recorder.names == ["grouped_linear"] * 4
 
 
+@pytest.mark.skipif("ergo" not in transformers.CONFIG_MAPPING, reason="needs a newer transformers")
+def test_a_model_that_norms_each_experts_result(device):
+    model = make_model("ergo", device)
+    assert set(moefuse.hf.describe_gates(model).values()) == {None}
+    assert_follows_eager(model, draw_tokens(device))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_norm_comes_between_bias_and_probs_and_adds_nothing_for_skipped_slots(device, has_bias):
+    experts = experts_of(make_model("gpt_oss", device, compute_type(device)))[0]
+    shifts = torch.randn(4, 64, device=device, requires_grad=True)
+    experts.has_bias, experts.has_post_expert_norm = has_bias, True
+    experts._apply_gate = lambda z: z[..., ::2].sigmoid() * z[..., 1::2]
+    experts._apply_post_expert_norm = lambda y, ids: torch.rms_norm(y.float(), [64]) + shifts[ids]
+    x = torch.randn(40, 64, device=device, dtype=compute_type(device), requires_grad=True)
+    probs = torch.rand(40, 3, device=device, requires_grad=True)
+    ids = torch.randint(-1, 5, (40, 3), device=device)  # both ends skip a slot
+
+    def one_expert(e):
+        z = x.float() @ experts.gate_up_proj[e].float() + has_bias * experts.gate_up_proj_bias[e]
+        y = experts._apply_gate(z) @ experts.down_proj[e].float()
+        y = experts._apply_post_expert_norm(y + has_bias * experts.down_proj_bias[e], e)
+        return y * (probs * (ids == e)).sum(1, keepdim=True)
+
+    def results(y):
+        leaves = x, probs, shifts, experts.gate_up_proj, experts.down_proj
+        return dict(enumerate((y, *torch.autograd.grad(y, leaves, x.detach().flip(0)))))
+
+    expected = results(sum(map(one_expert, range(4))).to(x.dtype))
+    assert_all_close(results(experts(x, ids, probs)), expected, 2e-5 if x.is_cpu else 2e-2)
+
+
 @pytest.mark.parametrize("hidden_act", ["silu", "gelu"], ids=["fused", "unknown"])
 @pytest.mark.parametrize("sentinel", [6, -1])
 def test_slots_of_other_ranks_are_skipped(hidden_act, sentinel):

@@ -1,6 +1,7 @@
 """Which gates of transformers are fused, and that no other is."""
 
 import importlib
+import inspect
 import math
 import types
 from pathlib import Path
@@ -91,6 +92,13 @@ def test_every_layout(form, is_transposed, has_bias):
     assert_follows_batched_mm(experts)
 
 
+def test_transformers_has_no_option_that_the_adapter_would_ignore():
+    options = set(inspect.signature(use_experts_implementation).parameters)
+    assert options - {"experts_class", "experts_interface"} <= {
+        *("is_concatenated", "is_transposed", "has_bias", "has_gate", "has_post_expert_norm")
+    }
+
+
 @pytest.mark.parametrize("name", sorted(ACT2FN))
 def test_every_activation_of_transformers(name):
     expected = {
@@ -116,11 +124,16 @@ def own_gates():
                     yield path.parent.name, kind._apply_gate
 
 
+def soft_capped(gate, up):
+    return gate.tanh() * gate.sigmoid() * up.tanh()
+
+
 def test_the_gates_of_real_models():
     values = {"limit": 7.0, "swiglu_limit": 7.0, "alpha": 1.702, "swiglu_alpha": 1.702}
     found = {}
     for family, gate in own_gates():
-        experts = make_experts(gate, **values)
+        act_fn = soft_capped if family.startswith("inkling2") else F.silu
+        experts = make_experts(gate, act_fn, **values)
         found[family] = gate_of(experts)
         assert_follows_batched_mm(experts)
     assert found["gpt_oss"] == moefuse.ClampedGeGLU(interleave=1)

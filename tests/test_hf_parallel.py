@@ -15,6 +15,11 @@ EIGHT_EXPERTS = {
     "mixtral": {"num_local_experts": 8},
     "gpt_oss": {"num_local_experts": 8},
 }
+EXPERTS_BY_COLUMNS = {
+    "model.layers.*.mlp.experts.gate_up_proj": "packed_colwise",
+    "model.layers.*.mlp.experts.down_proj": "rowwise",
+    "model.layers.*.mlp.experts": "moe_tp_experts",
+}
 
 
 def whole(sharded):
@@ -29,8 +34,12 @@ def whole(sharded):
 def run_sharded(folder, kind):
     """The loss and every gradient, whole."""
     size = dist.get_world_size()
-    options = {"fsdp_size" if kind == "fsdp" else "tp_size": size}
-    config = DistributedConfig(**options, enable_expert_parallel=kind == "experts")
+    options = {
+        "experts": {"tp_size": size, "ep_size": size, "tp_plan": {}},
+        "tensors": {"tp_size": size, "tp_plan": EXPERTS_BY_COLUMNS},
+        "fsdp": {"fsdp_size": size},
+    }
+    config = DistributedConfig(**options[kind])
     model = transformers.AutoModelForCausalLM.from_pretrained(
         folder, distributed_config=config, experts_implementation="moefuse"
     ).train()

@@ -19,7 +19,8 @@ ALL_FP8_EXPERTS_FUNCTIONS.register("moefuse", _experts.forward)
 def describe_gates(model: nn.Module) -> dict[str, Activation | None]:
     """For each module of experts by name, the activation that is fused for its gate.
 
-    None means that the gate is none of moefuse's, and runs as it is between two grouped GEMMs.
+    None means that the gate runs as it is between two grouped GEMMs: it is none of moefuse's, or
+    each expert's result is normed.
     """
     modules: Iterable[tuple[str, Any]] = model.named_modules()
     return {

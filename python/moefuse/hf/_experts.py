@@ -83,8 +83,14 @@ def _unfused(
         z = torch.cat([grouped_linear(rows, half, counts, recipe=recipe) for half in w1], dim=-1)
     else:
         z = grouped_linear(rows, w1, counts, b1, recipe=recipe)
-    h = (_gates.gate_of(module)(z) * probs[:, None]).to(z.dtype)
-    y = grouped_linear(h, w2, counts, b2, bias_scale=None if b2 is None else probs, recipe=recipe)
+    h = _gates.gate_of(module)(z)
+    if _gates.norms_results(module):
+        ids, y = ids[order], grouped_linear(h.to(z.dtype), w2, counts, b2, recipe=recipe)
+        y = module._apply_post_expert_norm(y, ids.clamp(max=experts - 1))
+        y = y.masked_fill((ids == experts)[:, None], 0) * probs[:, None]
+    else:
+        h, bias_scale = (h * probs[:, None]).to(z.dtype), None if b2 is None else probs
+        y = grouped_linear(h, w2, counts, b2, bias_scale=bias_scale, recipe=recipe)
     return y[order.argsort()].view(tokens, top_k, y.shape[-1]).sum(dim=1)
 
 

@@ -34,8 +34,15 @@ def gate_of(module: Any) -> Gate:
     return module._apply_gate if module.has_gate else module.act_fn  # type: ignore[no-any-return]
 
 
+def norms_results(module: Any) -> bool:
+    """Whether each expert's result is normed before probs weigh it, which no fused step does."""
+    return bool(getattr(module, "has_post_expert_norm", False))
+
+
 def recognize(module: Any, width: int) -> Activation | None:
-    """`width` is F."""
+    """The activation to fuse, if any. `width` is F."""
+    if norms_results(module):
+        return None
     facts: Facts = ()
     width = int(guard_scalar(width))
     while (finding := _find(facts, width))[0] == "needs":
