@@ -1,5 +1,10 @@
-cmake_minimum_required(VERSION 3.25)
-project(moefuse VERSION 0.6.2 LANGUAGES CXX)
+cmake_minimum_required(VERSION 4.4)
+project(moefuse VERSION 0.6.3 LANGUAGES CXX)
+
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 16)
+  message(FATAL_ERROR "moefuse needs GCC 16 or later, and ${CMAKE_CXX_COMPILER} is "
+                      "${CMAKE_CXX_COMPILER_VERSION}. Name another in the variable CXX.")
+endif()
 
 set(MOEFUSE_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO for wherever nvcc is found")
 set(MOEFUSE_GPUS 80 89 90 100 120 CACHE STRING "The compute capabilities that get machine code")
@@ -11,8 +16,9 @@ option(MOEFUSE_TRAP_ON_HANG "Make a GPU barrier wait of several seconds end in a
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
-set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD 23)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 include(GNUInstallDirs)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
@@ -55,8 +61,9 @@ set(MOEFUSE_WARNINGS -Wall -Wextra -Wshadow $<$<BOOL:${MOEFUSE_WERROR}>:-Werror>
 target_compile_options(moefuse PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${MOEFUSE_WARNINGS}>")
 target_link_libraries(moefuse PRIVATE OpenMP::OpenMP_CXX)
 
-# Only the C interface is exported, so the static CUDA runtime cannot clash with PyTorch's.
-target_link_options(moefuse PRIVATE
+# PyTorch loads the system's C++ runtime first, which may be older than the compiler's. So that is
+# static, like CUDA's. Only the C interface is exported, so neither can clash with another copy.
+target_link_options(moefuse PRIVATE -static-libstdc++ -static-libgcc
   "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map" "LINKER:--no-undefined")
 set_target_properties(moefuse PROPERTIES CXX_VISIBILITY_PRESET hidden INSTALL_RPATH "$ORIGIN")
 

@@ -1,5 +1,5 @@
-# Everything is installed into .venv and built in build/dev. Needs Python 3.10+ and a C++17
-# compiler with OpenMP; GPU kernels are built if nvcc is on the PATH.
+# Everything is installed into .venv and built in build/dev. Needs Python 3.10+ and GCC 16;
+# GPU kernels are built if nvcc is on the PATH.
 
 PYTHON ?= python3
 # For `make test-frameworks`: Megatron-Core needs 3.12 or later.

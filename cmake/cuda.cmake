@@ -17,6 +17,8 @@ if(NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
 endif()
 enable_language(CUDA)
+# nvcc may run on an older GCC than the one that links, and its libstdc++ must not be found first.
+list(FILTER CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES EXCLUDE REGEX "/gcc/")
 
 set(shared_kernels
   src/cuda/address_table.cu
@@ -69,8 +71,9 @@ set_source_files_properties(${shared_kernels} PROPERTIES COMPILE_OPTIONS "${shar
 set_source_files_properties(${hopper_gemms} PROPERTIES
   COMPILE_OPTIONS "-gencode=arch=compute_90a,code=sm_90a;-lineinfo")
 
+# C++20 is the newest that nvcc 12.8 reads, which binds every header that a kernel includes too.
 set_target_properties(moefuse PROPERTIES
-  CUDA_ARCHITECTURES OFF CUDA_STANDARD 17 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+  CUDA_ARCHITECTURES OFF CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
 target_compile_options(moefuse PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>")
 target_include_directories(moefuse SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 

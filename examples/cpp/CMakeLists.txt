@@ -1,5 +1,5 @@
 # cmake -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH=<where moefuse is installed>
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 4.4)
 project(moefuse_example LANGUAGES CXX)
 
 if(NOT TARGET moefuse::moefuse)
@@ -7,7 +7,7 @@ if(NOT TARGET moefuse::moefuse)
 endif()
 
 add_executable(train_step train_step.cpp)
-target_compile_features(train_step PRIVATE cxx_std_17)
+target_compile_features(train_step PRIVATE cxx_std_23)
 target_link_libraries(train_step PRIVATE moefuse::moefuse)
 
 # Only to allocate GPU memory: calling moefuse needs no CUDA header or compiler.

@@ -8,12 +8,14 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <exception>
+#include <iostream>
 #include <memory>
+#include <print>
 #include <random>
 #include <stdexcept>
 #include <valarray>
@@ -105,8 +107,7 @@ class Tensor {
     device_.copy(halves.data(), view_.data, bytes());
     Values values(size_);
     for (std::int64_t i = 0; i < size_; ++i) {
-      const std::uint32_t bits = std::uint32_t{halves[i]} << 16;
-      std::memcpy(&values[i], &bits, sizeof bits);
+      values[i] = std::bit_cast<float>(std::uint32_t{halves[i]} << 16);
     }
     return values;
   }
@@ -114,8 +115,7 @@ class Tensor {
   void write(const Values& values) const {
     std::vector<std::uint16_t> halves(size_);
     for (std::int64_t i = 0; i < size_; ++i) {
-      std::uint32_t bits = 0;
-      std::memcpy(&bits, &values[i], sizeof bits);
+      const auto bits = std::bit_cast<std::uint32_t>(values[i]);
       halves[i] = static_cast<std::uint16_t>((bits + 0x8000) >> 16);
     }
     device_.copy(view_.data, halves.data(), bytes());
@@ -184,7 +184,7 @@ bool train(const Device& device) {
     w2.write(w2.read() - kLearningRate * dw2.read());
 
     loss = (error * error).sum() / static_cast<float>(error.size());
-    std::printf("mean squared error %.4f\n", loss);
+    std::println("mean squared error {:.4f}", loss);
   }
   return losses.back() < losses.front() / 2;
 }
@@ -194,11 +194,11 @@ bool train(const Device& device) {
 int main() {
   try {
     const Device device;
-    std::printf("moefuse %s on %s, %s kernels\n", moefuse_version(), device.report().name,
-                device.report().kernels);
+    std::println("moefuse {} on {}, {} kernels", moefuse_version(), device.report().name,
+                 device.report().kernels);
     return train(device) ? EXIT_SUCCESS : EXIT_FAILURE;
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "%s\n", error.what());
+    std::cerr << error.what() << '\n';
     return EXIT_FAILURE;
   }
 }

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <format>
 #include <functional>
+#include <ranges>
+#include <span>
 #include <utility>
 
 #include "core/error.hpp"
@@ -27,13 +30,10 @@ constexpr std::array<NamedType, 8> kTypes{{{MOEFUSE_BFLOAT16, DType::kBFloat16, 
                                            {MOEFUSE_FLOAT8_E4M3, DType::kFloat8, "float8_e4m3fn"},
                                            {MOEFUSE_UINT8, DType::kUInt8, "uint8"}}};
 
-template <class Iterator, class Projection>
-std::string listed(Iterator begin, Iterator end, Projection project) {
-  std::string text;
-  for (Iterator item = begin; item != end; ++item) {
-    text += concatenate(item == begin ? "" : ", ", project(*item));
-  }
-  return "[" + text + "]";
+// As "[a, b]", without the quotes that names would get.
+std::string listed(const auto& items, auto project) {
+  const auto text = [&](const auto& item) { return concatenate(std::invoke(project, item)); };
+  return std::format("{::}", items | std::views::transform(text));
 }
 
 std::string shape_of(const moefuse_tensor& tensor) {
@@ -46,8 +46,7 @@ std::string shape_of(const moefuse_tensor& tensor) {
 }  // namespace
 
 const char* name_of(DType dtype) {
-  return std::find_if(kTypes.begin(), kTypes.end(), [&](auto type) { return type.dtype == dtype; })
-      ->name;
+  return std::ranges::find(kTypes, dtype, &NamedType::dtype)->name;
 }
 
 std::string device_name(int device) {
@@ -66,7 +65,7 @@ DType type_of(const Argument& argument) {
 }
 
 std::string bracketed(const std::int64_t* values, std::int64_t count) {
-  return listed(values, values + count, [](std::int64_t value) { return value; });
+  return std::format("{}", std::span(values, count));
 }
 
 void require_shape(const Argument& argument, std::initializer_list<Extent> extents) {
@@ -74,10 +73,8 @@ void require_shape(const Argument& argument, std::initializer_list<Extent> exten
   const auto matches = [](Extent extent, std::int64_t size) { return extent.size == size; };
   if (tensor.rank != static_cast<std::int64_t>(extents.size()) ||
       !std::equal(extents.begin(), extents.end(), tensor.shape, matches)) {
-    fail(Fault::kValue, argument.name, ": expected shape ",
-         listed(extents.begin(), extents.end(), [](Extent extent) { return extent.name; }), " = ",
-         listed(extents.begin(), extents.end(), [](Extent extent) { return extent.size; }),
-         ", got ", shape_of(tensor));
+    fail(Fault::kValue, argument.name, ": expected shape ", listed(extents, &Extent::name), " = ",
+         listed(extents, &Extent::size), ", got ", shape_of(tensor));
   }
 }
 
@@ -144,7 +141,7 @@ ExpertMatrices read_expert_matrices(const Argument& argument, Extent experts, Ex
 DType require_type(const Argument& argument, std::initializer_list<DType> allowed,
                    const char* expected) {
   const DType type = type_of(argument);
-  if (std::find(allowed.begin(), allowed.end(), type) == allowed.end()) {
+  if (!std::ranges::contains(allowed, type)) {
     fail(Fault::kType, argument.name, ": expected ", expected, ", got ", name_of(type));
   }
   return type;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <functional>
 #include <vector>
 
 #include "core/error.hpp"
@@ -29,8 +28,8 @@ DType require_floats(const Argument& argument) {
 // Experts may share a weight, but their tiles would race for a shared gradient.
 void require_distinct_addresses(const Argument& argument, const ExpertMatrices& matrices) {
   std::vector<void*> sorted(matrices.table, matrices.table + matrices.experts);
-  std::sort(sorted.begin(), sorted.end(), std::less{});
-  if (const auto twice = std::adjacent_find(sorted.begin(), sorted.end()); twice != sorted.end()) {
+  std::ranges::sort(sorted);
+  if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end()) {
     fail(Fault::kValue, argument.name, ": expected a matrix for each expert, got address ", *twice,
          " twice");
   }

@@ -58,9 +58,11 @@ struct PatchCopy {
   const CopyRule<Format>& rule;
   StripBuffer* scratch;
   // Found once for all patches. Even if absent it names the format, which so stays a constant.
+  // NOLINTBEGIN(readability-redundant-parentheses): nvcc would end the declaration at the comma
   MicroscaledMatrix stored = copy.stored
                                  ? (patch.in<Format, kColumnwise>(copy.stored, /*swizzled=*/false))
                                  : MicroscaledMatrix{Format::kFormat, kIsAcross};
+  // NOLINTEND(readability-redundant-parentheses)
 
   template <class Value>
   __device__ __forceinline__ void make_from(const BlockLines<Value>& values) const {

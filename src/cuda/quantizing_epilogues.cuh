@@ -20,7 +20,7 @@ namespace moefuse::cuda {
 template <class Activation>
 struct QuantizingActivationEpilogue {
   using Strips = WholeTiles;
-  using Walk = typename ActivationEpilogue<Activation>::Walk;
+  using Walk = ActivationEpilogue<Activation>::Walk;
   using Lines = BlockLines<typename Activation::Element>;
 
   ActivationEpilogue<Activation> dense;  // without its h
@@ -62,7 +62,7 @@ struct QuantizingActivationEpilogue {
 template <class Activation>
 struct QuantizingBackwardEpilogue {
   using Strips = WholeTiles;
-  using Walk = typename ActivationBackwardEpilogue<Activation>::Walk;
+  using Walk = ActivationBackwardEpilogue<Activation>::Walk;
   using Lines = BlockLines<typename Activation::Element>;
 
   ActivationBackwardEpilogue<Activation> dense;  // without its h

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 #include <variant>
 
 #include "core/portability.hpp"
@@ -20,7 +21,7 @@ struct Point {
 MOEFUSE_HOST_DEVICE float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
   // One tanh.approx would do, but its absolute error of 2^-11 swamps the negative tail.
-  constexpr float kLog2E = 1.4426950408889634F;
+  constexpr float kLog2E = std::numbers::log2e_v<float>;
   float exponential;
   float reciprocal;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(exponential) : "f"(-kLog2E * x));

@@ -13,6 +13,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <exception>
 
 #include "moefuse/moefuse.h"
 #include "python/foreign.hpp"
@@ -23,7 +24,7 @@ namespace {
 constexpr std::ptrdiff_t kAddressBytes = sizeof(void*);
 
 // Unwinds to the interpreter, once its exception is set.
-struct Raised {};
+struct Raised : std::exception {};
 
 [[noreturn]] void refuse(const char* message) {
   PyErr_SetString(PyExc_BufferError, message);

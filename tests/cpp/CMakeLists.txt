@@ -3,7 +3,7 @@ include(GoogleTest)
 
 # Downloaded only if the system has none.
 set(INSTALL_GTEST OFF)
-FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2
+FetchContent_Declare(GTest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.18.0
   GIT_SHALLOW ON SYSTEM FIND_PACKAGE_ARGS 1.11 CONFIG)
 FetchContent_MakeAvailable(GTest)
 

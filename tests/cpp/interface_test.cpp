@@ -191,7 +191,7 @@ class UnderARecipe : public Interface {
 TEST_F(UnderARecipe, ABackwardPassQuantizesXIfNoBlocksWereKept) {
   for (const int kind : {MOEFUSE_FP8_BLOCK, MOEFUSE_MXFP8, MOEFUSE_NVFP4}) {
     linear.recipe = {kind, 0, /*no_hadamard=*/1, /*no_stochastic_rounding=*/1};
-    std::fill(dw.values.begin(), dw.values.end(), kUnwritten);
+    std::ranges::fill(dw.values, kUnwritten);
     ASSERT_EQ(backward(), MOEFUSE_OK);
     for (int expert = 0; expert < kExperts; ++expert) {
       EXPECT_THAT(dw[expert], all_near(9.0F * static_cast<float>(counts[expert])));

@@ -16,8 +16,8 @@ class HostPlan {
  public:
   explicit HostPlan(const std::vector<int>& counts) : starts_(1), order_(counts.size()) {
     for (const int count : counts) starts_.push_back(starts_.back() + ExpertStart::after(count));
-    std::iota(order_.begin(), order_.end(), 0);
-    std::sort(order_.begin(), order_.end(), [&](int a, int b) { return counts[a] > counts[b]; });
+    std::ranges::iota(order_, 0);
+    std::ranges::sort(order_, [&](int a, int b) { return counts[a] > counts[b]; });
   }
 
   Plan view() { return {starts_.data(), order_.data(), static_cast<int>(order_.size())}; }

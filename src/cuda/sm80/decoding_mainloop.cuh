@@ -139,7 +139,7 @@ struct DecodingMainloop {
  private:
   struct CodeStage {
     Vector left[kDecodingSteps][Narrow::kLines * kOutputVectors];
-    typename Right::Staged right[Narrow::kWarps];
+    Right::Staged right[Narrow::kWarps];
   };
   static constexpr int kCodeStages = Narrow::kSharedBytes / sizeof(CodeStage);
   static_assert(kCodeStages >= 3);

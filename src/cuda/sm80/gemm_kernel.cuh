@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(Gemm::Shape::kWarps* kWarpSize, Gemm::Shape::k
   __syncthreads();
   if (!tile.exists() || gemm.boxes.live_boxes(tile) == 0) return;
 
-  using Shape = typename Gemm::Shape;
+  using Shape = Gemm::Shape;
   auto& shared = *reinterpret_cast<SharedStorage<Shape>*>(storage);
   SumsOf<Shape> sums{};
   ::cuda::std::visit(

@@ -24,7 +24,7 @@ template <class BlockShape, class T, class Mainloops, class Schedule, class Epil
 struct Gemm {
   using Shape = BlockShape;
   using Element = T;
-  using Strips = typename ::cuda::std::variant_alternative_t<0, Epilogues>::Strips;
+  using Strips = ::cuda::std::variant_alternative_t<0, Epilogues>::Strips;
 
   Mainloops mainloop;
   Schedule schedule;
@@ -40,8 +40,8 @@ using Slabs = StripBuffer[Shape::kBoxes / kSlabBoxes][Shape::kLines / kStripLine
 // For the first Shape::kWarps of a thread block.
 template <class Gemm>
 class TileFinisher {
-  using T = typename Gemm::Element;
-  using Shape = typename Gemm::Shape;
+  using T = Gemm::Element;
+  using Shape = Gemm::Shape;
   using Sums = SumsOf<Shape>;
 
  public:

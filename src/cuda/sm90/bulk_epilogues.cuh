@@ -71,7 +71,7 @@ struct BulkStoreEpilogue {
   __device__ void prefetch(const Strip& /*strip*/) const {}
 
   __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product) const {
-    show_writes_to_async_reads();
+    fence_before_async_accesses();
     if (elect_one()) {
       const Matrix matrix = out.stored_by<std::uint16_t>(strip.expert);
       const int column = strip.slab * kSlabColumns;
@@ -100,7 +100,7 @@ class BulkActivationEpilogue {
   __device__ __forceinline__ void finish(const Strip& strip, const StripBuffer& product) const {
     const float scales = dense_.scales_of(strip);
     if (z_) {
-      show_writes_to_async_reads();
+      fence_before_async_accesses();
       if (elect_one()) store_z(strip, product);
       __syncwarp();
     }

@@ -118,7 +118,10 @@ class TileQueue {
 
 // Guards the stages. A loader may write into both blocks, so a stage is empty only once the
 // multipliers of both have left it.
-template <int kStages>
+//
+// Where lanes read a stage, beside the MMAs, each also arrives for its own reads. racecheck follows
+// no other order: to it, __syncwarp() and one lane's arrival are a race.
+template <int kStages, bool kLanesRead>
 class OperandRing {
  public:
   using Position = Cursor<kStages>;
@@ -126,7 +129,7 @@ class OperandRing {
   __device__ void init(int arrivals_of_loader) {
     for (int stage = 0; stage < kStages; ++stage) {
       full_[stage].init(arrivals_of_loader);
-      empty_[stage].init(kPairSize * kMultiplierWarps);
+      empty_[stage].init((kPairSize + (kLanesRead ? kWarpSize : 0)) * kMultiplierWarps);
     }
   }
 
@@ -148,6 +151,7 @@ class OperandRing {
 
   // Called by each multiplier warp as a whole.
   __device__ void release(std::uint32_t stage) {
+    if constexpr (kLanesRead) empty_[stage].arrive();
     if (lane_index() < kPairSize) empty_[stage].arrive_in(lane_index());
   }
 
@@ -201,9 +205,9 @@ struct Turns {
 
 template <class Mainloop>
 struct SharedStorage {
-  using Ring = OperandRing<Mainloop::kStages>;
+  using Ring = OperandRing<Mainloop::kStages, Mainloop::kLanesReadStages>;
 
-  typename Mainloop::Stage stages[Mainloop::kStages];
+  Mainloop::Stage stages[Mainloop::kStages];
   SlabBuffer slabs[Mainloop::kSlabBuffers];
   TileQueue tiles;
   Ring ring;

@@ -19,13 +19,13 @@ namespace moefuse::cuda::sm90 {
 // tells only whether its phase is odd or even.
 template <class Gemm>
 class Finisher {
-  using Strips = typename Gemm::Strips;
+  using Strips = Gemm::Strips;
   static constexpr bool kRotates = Gemm::kCostInDepth == kNeverHidden;
 
  public:
   static constexpr int kOnChannel = kRotates ? 3 : 1;
 
-  __device__ Finisher(const Gemm& gemm, typename Gemm::Shared& shared, int index)
+  __device__ Finisher(const Gemm& gemm, Gemm::Shared& shared, int index)
       : gemm_(gemm), shared_(shared), index_(index) {}
 
   __device__ __forceinline__ void run() {
@@ -122,7 +122,7 @@ class Finisher {
   }
 
   const Gemm& gemm_;
-  typename Gemm::Shared& shared_;
+  Gemm::Shared& shared_;
   int index_;
   std::uint32_t parities_ = 0;  // a bit for each channel: the phase that is awaited next
 };

@@ -38,7 +38,7 @@ template <class T, class Loop, class Schedule, class Epilogue>
 struct Gemm {
   using Element = T;
   using Mainloop = Loop;
-  using Strips = typename Epilogue::Strips;
+  using Strips = Epilogue::Strips;
   using Shared = SharedStorage<Mainloop>;
   static constexpr bool kFinishesWholeTiles = std::is_same_v<Strips, WholeTiles>;
   static constexpr int kCostInDepth = [] {
@@ -80,7 +80,7 @@ __global__ void __cluster_dims__(kPairSize) __launch_bounds__(kBlockThreads, 1)
   constexpr int kMultiplierRegisters = Gemm::Mainloop::kMultiplierRegisters;
   constexpr int kOtherRegisters = kLaunchRegisters - kMultiplierGroups * kMultiplierRegisters;
   extern __shared__ Box dynamic_shared[];
-  auto& shared = *reinterpret_cast<typename Gemm::Shared*>(dynamic_shared);
+  auto& shared = *reinterpret_cast<Gemm::Shared*>(dynamic_shared);
   const int warp = from_lane(warp_index(), 0);
 
   if (threadIdx.x == 0) shared.init(gemm.mainloop.loader_arrivals(), Finisher<Gemm>::kOnChannel);

@@ -17,10 +17,10 @@ namespace moefuse::cuda::sm90 {
 // With kTakesTurns as a variable, ptxas would keep little in uniform registers.
 template <class Gemm, bool kTakesTurns>
 class Loader {
-  using Mainloop = typename Gemm::Mainloop;
+  using Mainloop = Gemm::Mainloop;
 
  public:
-  __device__ Loader(const Gemm& gemm, typename Gemm::Shared& shared, int index)
+  __device__ Loader(const Gemm& gemm, Gemm::Shared& shared, int index)
       : gemm_(gemm), shared_(shared), rank_(cluster_rank()), index_(index) {}
 
   __device__ __forceinline__ void run() {
@@ -91,7 +91,7 @@ class Loader {
   }
 
   const Gemm& gemm_;
-  typename Gemm::Shared& shared_;
+  Gemm::Shared& shared_;
   int rank_;
   std::uint32_t index_;
   TileQueue::Position next_;

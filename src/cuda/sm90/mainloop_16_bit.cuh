@@ -25,6 +25,7 @@ struct Mainloop16Bit {
   static constexpr int kStages = 4;
   static constexpr int kSlabBuffers = 1;
   static constexpr int kMultiplierRegisters = 192;
+  static constexpr bool kLanesReadStages = false;
   static constexpr bool kTakesTensorScales = true;
   static constexpr bool kNeedsTwoLoaders = false;
   // In steps. Any later, and a claim would not be done in time, or a single loader would have to
@@ -34,7 +35,7 @@ struct Mainloop16Bit {
   // the other hands over its product. A gather, or a tile no deeper than the ring, gains nothing.
   static constexpr int kLeadSteps = 2;
 
-  using Place = typename B::Place;
+  using Place = B::Place;
 
   A a;
   B b;
@@ -96,7 +97,7 @@ struct Mainloop16Bit {
       if (step == waiting_step) turns.wait();
       const Stage& stage = shared.stages[position.slot()];
       shared.ring.wait_until_full(position);
-      if (a.is_gathered()) show_writes_to_async_reads();
+      if (a.is_gathered()) fence_before_async_accesses();
       open_mma_group();
 #pragma unroll
       for (int slice = 0; slice < kBoxSlices; ++slice) {

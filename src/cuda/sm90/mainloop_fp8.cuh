@@ -27,7 +27,7 @@ template <class A, class B>
 struct MainloopFp8 {
   struct Stage {
     StagedBlock a;
-    typename B::Staged b;
+    B::Staged b;
   };
 
   static constexpr int kStepDepth = kBlockSize;
@@ -35,13 +35,14 @@ struct MainloopFp8 {
   static constexpr int kStages = 3;  // a fourth would leave the registers a slab to hold
   static constexpr int kSlabBuffers = kTileSlabs;
   static constexpr int kMultiplierRegisters = 224;
+  static constexpr bool kLanesReadStages = true;  // for the scales
   static constexpr bool kTakesTensorScales = false;
   // Promotion leaves other warps few cycles, and preparing a tile takes longer than the ring lasts.
   static constexpr bool kNeedsTwoLoaders = true;
   // In steps. An epilogue's inputs are prefetched from then on, and any earlier is slower.
   static constexpr int kClaimAhead = 2 * kStages;
 
-  using Place = typename B::Place;
+  using Place = B::Place;
 
   A a;
   B b;
@@ -80,11 +81,13 @@ struct MainloopFp8 {
         product.add_to(sums, 0);
         product.start(position.slot(), kLastBox);
       }
+      if constexpr (!B::kHasManyScales) fence_before_async_accesses();  // its scales are read
       const std::uint32_t slot = position.slot();
       position.advance();
       if (--steps == 0) {
         look_ahead();
         product.add_last_to(sums, kLastBox, slot);
+        product.release_late(slot);
         return;
       }
       // Waiting now holds up this stage's release, but lets many scales be read during promotion.
@@ -93,6 +96,7 @@ struct MainloopFp8 {
       product.add_last_to(sums, kLastBox, slot);
       if (!is_full) shared.ring.wait_until_full(position);
       product.start(position.slot(), 0);
+      product.release_late(slot);
     }
   }
 
@@ -123,12 +127,19 @@ struct MainloopFp8 {
       promote(sums, box);
     }
 
-    // For a step's last slab. Releases the stage once nothing more is read from it.
+    // For a step's last slab. With few scales, nothing more is read from the stage.
     __device__ __forceinline__ void add_last_to(Accumulators& sums, int box, std::uint32_t slot) {
       wait();
       if constexpr (!B::kHasManyScales) release(slot);
       promote(sums, box);
-      if constexpr (B::kHasManyScales) release(slot);
+    }
+
+    // Many scales are read during promotion. Their fence is slow, and so waits for the next MMAs.
+    __device__ __forceinline__ void release_late(std::uint32_t slot) {
+      if constexpr (B::kHasManyScales) {
+        fence_before_async_accesses();
+        release(slot);
+      }
     }
 
    private:
@@ -168,7 +179,7 @@ struct MainloopFp8 {
     bool both_groups_;
     BoxSums<kSlabBoxes> values_{};
     float2 line_scales_{};
-    typename B::SlabScales column_scales_{};
+    B::SlabScales column_scales_{};
   };
 };
 

@@ -27,9 +27,9 @@ __device__ __forceinline__ int strips_of_warp(const Tile& tile, const ColumnBoxe
 
 template <class Gemm>
 class Multiplier {
-  using T = typename Gemm::Element;
-  using Strips = typename Gemm::Strips;
-  using Mainloop = typename Gemm::Mainloop;
+  using T = Gemm::Element;
+  using Strips = Gemm::Strips;
+  using Mainloop = Gemm::Mainloop;
 
  public:
   __device__ Multiplier(const Gemm& gemm, SharedStorage<Mainloop>& shared, int warp)

@@ -236,6 +236,7 @@ class Worker {
       for_each_step(tile, [&](int /*depth*/, int boxes) {
         shared_.stages.take(stage_at_, [&](const Stage& stage) {
           for_each_box(boxes, [&](int box) { add_box<kStrips>(sums, stage, box); });
+          fence_before_async_accesses();
         });
       });
     }

@@ -239,8 +239,9 @@ __device__ __forceinline__ void wait_until_stores_have_read() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// MMAs and TMA see at once what TMA wrote to shared memory, but other writes only after this.
-__device__ __forceinline__ void show_writes_to_async_reads() {
+// MMAs and TMA reach shared memory by a path of their own, which barriers alone do not order with a
+// thread's earlier accesses. After this they see its writes, and cannot overtake its reads.
+__device__ __forceinline__ void fence_before_async_accesses() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
