@@ -20,7 +20,7 @@
 
 namespace moefuse::cuda::sm90 {
 
-// A block in shared memory, where it arrives in one piece.
+// A block in shared memory, laid out as it is in global memory.
 struct alignas(Box) StagedBlock {
   Block block;
 
@@ -96,7 +96,10 @@ struct ColumnwiseBlocks {
     const Place first = places.of_box[0];
     const Place second = places.of_box[kSlabBoxes];
     if (tile.shares_boxes) {
-      load_array_for_pair(&staged.slabs[rank], row[rank == 0 ? first : second], full);
+      // Lanes read the scales, and each arrives only in its own block. So each block loads its own.
+      load_array_for_pair(&staged.slabs[rank], row[rank == 0 ? first : second].values, full);
+      load_array(staged.slabs[0].block.scales, row[first].scales, full);
+      load_array(staged.slabs[1].block.scales, row[second].scales, full);
     } else {
       load_array(&staged.slabs[0], row[first], full);
       load_array(&staged.slabs[1], row[second], full);
