@@ -8,17 +8,12 @@ export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 
 (($#)) || set -- memcheck racecheck synccheck
 for tool; do
-  # racecheck reports a hazard in Hopper's FP8 weight gradient: lanes read scales that the other
-  # block's multicast later overwrites. A warp frees the stage for that block by __syncwarp() and one
-  # lane's arrival, an order that racecheck does not follow.
-  fp8=(test_fp8.py test_recipes.py test_quantized_weights.py)
-  chosen="cuda and not graph"
-  [[ $tool != racecheck ]] || { fp8=(); chosen+=" and not (test_moe and fp8)"; }
   # Host backtraces keep Python frames alive, and autograd then copies the gradients they hold.
   compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=moefuse \
     --show-backtrace device \
-    "${PYTHON:-python3}" -m pytest -q -k "$chosen" -m "not large" \
+    "${PYTHON:-python3}" -m pytest -q -k "cuda and not graph" -m "not large" \
     test_exact.py test_rows.py test_accuracy.py test_determinism.py test_main_grad.py \
     test_weights.py test_quantize.py test_quantize_microscaled.py test_blackwell_layouts.py \
-    test_microscaling.py test_moe.py test_few_rows.py test_exchange.py "${fp8[@]}"
+    test_microscaling.py test_moe.py test_few_rows.py test_exchange.py test_fp8.py \
+    test_recipes.py test_quantized_weights.py
 done
